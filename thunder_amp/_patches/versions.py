@@ -1,0 +1,32 @@
+"""The only module that compares versions. Give each difference a name here, and branch on the name elsewhere."""
+
+import warnings
+
+import torch
+from looseversion import LooseVersion
+
+TESTED_TORCH = ("2.10", "2.11", "2.13", "2.14", "2.15")
+
+NVFUSER_REQUIREMENT = (
+    "nvFuser's wheels (nvfuser-cu128-torch210, nvfuser-cu130-torch210) need torch 2.10 built for the same CUDA, "
+    "and Python 3.10 or 3.12"
+)
+
+
+def _release(version: str) -> str:
+    """'2.13' for '2.13.0+cpu' and for '2.13.0a0+git1234'."""
+    return ".".join(str(part) for part in LooseVersion(version).version[:2])
+
+
+def torch_at_least(release: str) -> bool:
+    """Whether the installed torch is `release` ('2.13') or later. A nightly counts as its release."""
+    return bool(LooseVersion(_release(torch.__version__)) >= LooseVersion(release))
+
+
+def warn_if_untested() -> None:
+    if _release(torch.__version__) not in TESTED_TORCH:
+        warnings.warn(
+            f"thunder_amp has not been tested with torch {torch.__version__}; it is tested with "
+            f"{', '.join(TESTED_TORCH)}. Compare your results with eager's before you rely on them.",
+            stacklevel=2,
+        )
