@@ -1,0 +1,21 @@
+"""The weight cache: one low-precision copy of a weight for each change of that weight.
+
+Depends on torch alone. It hands out detached copies; gradients are the compiled trace's business.
+"""
+
+from .cached_casts import CachedCasts
+from .control import CacheInfo, cache_info, clear_cache, is_out_of_memory, release_memory, set_cache_limit
+from .request import Layout, Lifetime, Request
+
+__all__ = [
+    "CacheInfo",
+    "CachedCasts",
+    "Layout",
+    "Lifetime",
+    "Request",
+    "cache_info",
+    "clear_cache",
+    "is_out_of_memory",
+    "release_memory",
+    "set_cache_limit",
+]

@@ -1,0 +1,106 @@
+"""Interception of the few torch calls that go wrong on marked storage.
+
+Each is installed when the first storage that needs it is marked, and changes no result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+
+from . import watch
+
+# Registrations last as long as their library.
+_library = torch.library.Library("aten", "IMPL")
+
+
+@functools.cache
+def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
+    """Report resized storages, and writes that somebody else's lazy clone would hide by marking again.
+
+    `on_write` answers whether the storage is a watched one.
+    """
+
+    def before_lazy_clone(source: Tensor) -> None:
+        if not watch.is_marked(source):
+            on_write(source.untyped_storage())
+
+    _intercept(torch.ops.aten._lazy_clone.default, before_lazy_clone)
+
+    resize = UntypedStorage.resize_
+
+    @functools.wraps(resize)
+    def resize_(storage: UntypedStorage, size: int) -> Any:
+        # This is how FSDP frees a gathered weight, whose copy must go with it.
+        if on_write(storage):
+            storage.data_ptr()  # asking for a writable address clears the mark
+        return resize(storage, size)
+
+    UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
+    if _resizing_breaks_marked_storage():
+        for name in ("resize_", "resize_as_"):
+            setattr(Tensor, name, _unmarking(getattr(Tensor, name)))
+
+
+@functools.cache
+def guard_cuda_ops() -> None:
+    """Clear the mark for the CUDA ops that do not.
+
+    The foreach and fused optimizer kernels write through read-only pointers. `record_stream` does nothing
+    for a marked storage, because the caching allocator takes it for somebody else's memory.
+    """
+    prefixes = ("aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_", "aten::record_stream")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith(prefixes) and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CUDA"):
+            name, _, overload = qualified.removeprefix("aten::").partition(".")
+            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            written = [i for i, arg in enumerate(op._schema.arguments) if arg.is_write and not arg.kwarg_only]
+            if written:
+                _intercept(op, functools.partial(_unmark_arguments, written))
+
+
+def _intercept(op: OpOverload, before: Callable[..., None]) -> None:
+    # Every call passes BackendSelect, under inference mode too, and only factories have a kernel there.
+    def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        before(*args)
+        return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
+
+    _library.impl(op, kernel, "BackendSelect", with_keyset=True)
+
+
+def _unmark_arguments(positions: list[int], *args: Any) -> None:
+    for position in positions:
+        argument = args[position]
+        for tensor in (argument,) if isinstance(argument, Tensor) else argument:
+            _unmark_tensor(tensor)
+
+
+def _unmark_tensor(tensor: Tensor) -> None:
+    if tensor.layout is torch.strided and watch.is_marked(tensor):
+        tensor.untyped_storage().data_ptr()
+
+
+def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(method)
+    def unmark_first(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and watch.plain_storage(tensor) is not None:
+            _unmark_tensor(tensor)
+        return method(tensor, *args, **kwargs)
+
+    return unmark_first
+
+
+def _resizing_breaks_marked_storage() -> bool:
+    """Newer torch fails an internal assertion at every write to a storage that was reallocated while marked."""
+    with torch._C._DisableTorchDispatch():
+        probe = torch.empty(1, device="cpu")
+        watch.mark(probe)
+        try:
+            probe.resize_(2).data_ptr()
+        except RuntimeError:
+            return True
+    return False

@@ -1,0 +1,74 @@
+"""The hot path: what a compiled trace calls for its weights' copies."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from torch import Tensor
+
+from .request import Lifetime, Request
+from .store import STORE
+from .streams import is_capturing
+from .watch import is_marked
+
+
+class CachedCasts:
+    """The weight casts of one compiled trace. It holds no tensor: the copies belong to the store."""
+
+    def __init__(self, requests: Sequence[Request], lifetime: Lifetime) -> None:
+        if lifetime not in get_args(Lifetime):
+            raise ValueError(f"weight_cache must be one of {get_args(Lifetime)}, not {lifetime!r}")
+        self.requests = tuple(requests)
+        self.lifetime = lifetime
+        with STORE.lock:
+            self._lookups = [STORE.shortcuts[r.dtype, r.layout, lifetime].get for r in self.requests]
+
+    def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
+        """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
+        if STORE.holds_cuda and is_capturing():
+            return STORE.fetch(list(zip(weights, self.requests, strict=True)), self.lifetime)
+
+        copies: list[Any] = []
+        missing: list[int] = []
+        for weight, lookup in zip(weights, self._lookups):  # noqa: B905
+            try:
+                # The mark is read first. The store revokes shortcuts before it marks again, so whichever
+                # one is found afterwards belongs to this mark or a later one, and no lock is needed.
+                marked_now = is_marked(weight)
+                shortcut = lookup(id(weight))
+                if shortcut is not None:
+                    copy, marked, storage, offset, shape, strides, dtype, version, test = shortcut
+                    if (
+                        marked_now is marked
+                        and weight.untyped_storage() is storage()
+                        and weight.storage_offset() == offset
+                        and weight.shape == shape
+                        and weight.stride() == strides
+                        and weight.dtype is dtype
+                        and (version is None or weight._version == version)
+                        and (test is None or test(weight))
+                    ):
+                        copies.append(copy)
+                        continue
+            except RuntimeError:  # a tensor with no storage, or no version counter any more
+                pass
+            missing.append(len(copies))
+            copies.append(None)
+
+        STORE.hits += len(copies) - len(missing)
+        if missing:
+            # A stale copy must not stay alive here while its successor is made.
+            copy = shortcut = None  # type: ignore[assignment]
+            fetched = STORE.fetch([(weights[i], self.requests[i]) for i in missing], self.lifetime)
+            for position, tensor in zip(missing, fetched, strict=True):
+                copies[position] = tensor
+        return copies
+
+    def before_backward(self, weights: Sequence[Tensor]) -> None:
+        """Let go of the copies that the coming optimizer step is expected to outdate before their next use."""
+        STORE.before_backward(weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedCasts, (self.requests, self.lifetime)
+
+    def __repr__(self) -> str:
+        return f"CachedCasts({[request.name for request in self.requests]}, {self.lifetime!r})"

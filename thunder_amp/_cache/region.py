@@ -1,0 +1,60 @@
+"""Learning when the outermost autocast region ends, without patching torch.
+
+Torch empties its own cast cache at that moment. We put the cast of a sentinel there and watch it die.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+
+def is_open() -> bool:
+    """Whether this thread is inside any `torch.autocast`, enabled or not."""
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return depth > 0
+
+
+class RegionEnd(threading.local):
+    """Calls back once when the region in which `arm` was called ends."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._token: weakref.ref[Tensor] | None = None
+
+    def arm(self) -> None:
+        if self._token is None or self._token() is None:
+            callback = self._callback
+            self._token = weakref.ref(_cast_held_by_torch(), lambda _: callback())
+
+
+class _CatchOperand(TorchDispatchMode):
+    operand: Tensor
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper would import Dynamo
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.mm.default:
+            self.operand = args[0]
+            return args[0].new_empty(1, 1)
+        return op(*args, **(kwargs or {}))
+
+
+def _cast_held_by_torch() -> Tensor:
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", torch.bfloat16, cache_enabled=True),
+    ):
+        sentinel = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+        with _CatchOperand() as catch:
+            torch.mm(sentinel, sentinel)
+    return catch.__dict__.pop("operand")

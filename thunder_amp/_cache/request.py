@@ -1,0 +1,27 @@
+"""What a compiled trace may ask of the cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Lifetime = Literal["auto", "region", "always"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A rearrangement of a copy that makes a GEMM faster. Layouts of one name are interchangeable."""
+
+    name: str
+    arrange: Callable[[Tensor], Tensor] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One cast of one weight. The name is only for reports."""
+
+    name: str
+    dtype: torch.dtype
+    layout: Layout | None = None

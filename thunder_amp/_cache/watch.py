@@ -1,0 +1,54 @@
+"""Seeing writes to a storage through its copy-on-write mark.
+
+A lazy clone marks the storage. Once the clone is gone, the first writable access clears the mark and copies
+nothing. Unlike the version counter, that sees fused optimizers, `.data`, flat buffers and collectives.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DispatchKey, DispatchKeySet
+
+is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+# Marking is bookkeeping: neither dispatch modes nor our own interception of lazy clones should see it.
+_OBSERVERS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.Python)
+
+
+def mark(weight: Tensor) -> bool:
+    """Mark the weight's storage. False for memory that torch's allocators do not own."""
+    try:
+        with torch._C._ExcludeDispatchKeyGuard(_OBSERVERS):
+            torch._lazy_clone(weight.detach())
+    except RuntimeError:
+        return False
+    return is_marked(weight)
+
+
+def has_other_holders(storage: UntypedStorage) -> bool:
+    """Whether anything but one tensor and the Python object holds it: a view, an array, a DLPack capsule."""
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def may_have_numpy_view(storage: UntypedStorage) -> bool:
+    """`Tensor.numpy` fixes the storage's size for good, and the array holds the storage while it lives."""
+    return not storage.resizable() and has_other_holders(storage)
+
+
+def version_of(weight: Tensor) -> int | None:
+    """The version counter, which inference tensors lack."""
+    try:
+        return weight._version
+    except RuntimeError:
+        return None
+
+
+def plain_storage(weight: Tensor) -> UntypedStorage | None:
+    """The storage of an ordinary dense CPU or CUDA tensor, else None."""
+    if not (weight.is_cpu or weight.is_cuda) or torch._C._dispatch_keys(weight).has(DispatchKey.Python):
+        return None
+    try:
+        return weight.untyped_storage()
+    except RuntimeError:  # sparse, or wrapped by torch.func
+        return None
