@@ -1,0 +1,148 @@
+"""CPU arithmetic for the operators that the CPU lacks, or runs with other dtypes than CUDA does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from tests.cuda.standin.memory import on_device, on_host, write
+
+aten = torch.ops.aten
+
+
+def _wide(tensor: Tensor | None) -> Any:
+    return tensor if tensor is None else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _softmax(op: OpOverload) -> Callable[..., Tensor]:
+    return lambda x, dim, half_to_float: op(x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(op: OpOverload) -> Callable[..., Tensor]:
+    return lambda grad, out, dim, input_dtype: op(grad, out, dim, grad.dtype).to(input_dtype)
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    out, mean, rstd = aten.native_layer_norm(_wide(x), shape, _wide(weight), _wide(bias), eps)
+    return out.to(x.dtype), mean, rstd  # CUDA keeps the statistics in float32
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, mean: Any, rstd: Any, w: Any, b: Any, mask: Any) -> Any:
+    grads = aten.native_layer_norm_backward(_wide(grad), _wide(x), shape, mean, rstd, _wide(w), _wide(b), mask)
+    return tuple(g if g is None else g.to(x.dtype) for g in grads)
+
+
+def _lstm_cell(input_gates: Tensor, hidden_gates: Tensor, cx: Tensor, *biases: Any) -> tuple[Tensor, ...]:
+    i, f, g, o = sum(_wide(t) for t in (input_gates, hidden_gates, *biases) if t is not None).chunk(4, 1)
+    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+    cy = f * cx + i * g
+    return tuple(t.to(cx.dtype) for t in (o * cy.tanh(), cy, torch.cat([i, f, g, o], 1)))
+
+
+def _lstm_cell_backward(grad_hy: Any, grad_cy: Any, cx: Tensor, cy: Tensor, gates: Tensor, has_bias: bool) -> Any:
+    i, f, g, o = _wide(gates).chunk(4, 1)
+    grad_hy, grad_cy = (0 if grad is None else _wide(grad) for grad in (grad_hy, grad_cy))
+    squashed = _wide(cy).tanh()
+    grad_c = grad_hy * o * (1 - squashed**2) + grad_cy
+    parts = [grad_c * g * i * (1 - i), grad_c * cx * f * (1 - f), grad_c * i * (1 - g**2)]
+    grad_gates = torch.cat([*parts, grad_hy * squashed * o * (1 - o)], 1).to(cx.dtype)
+    return grad_gates, (grad_c * f).to(cx.dtype), grad_gates.sum(0) if has_bias else None
+
+
+def _gru_cell(input_gates: Tensor, hidden_gates: Tensor, hx: Tensor, input_bias: Any = None, bias: Any = None) -> Any:
+    ir, iz, input_n = (_wide(input_gates) + (0 if input_bias is None else input_bias)).chunk(3, 1)
+    hr, hz, hidden_n = (_wide(hidden_gates) + (0 if bias is None else bias)).chunk(3, 1)
+    r, z = (ir + hr).sigmoid(), (iz + hz).sigmoid()
+    n = (input_n + r * hidden_n).tanh()
+    return (n + z * (hx - n)).to(hx.dtype), torch.cat([r, z, n, _wide(hx), hidden_n], 1).to(hx.dtype)
+
+
+def _gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> Any:
+    r, z, n, hx, hidden_n = _wide(workspace).chunk(5, 1)
+    grad_n, grad_z = grad * (1 - z) * (1 - n**2), grad * (hx - n) * z * (1 - z)
+    grad_r = grad_n * hidden_n * r * (1 - r)
+    gates = [torch.cat([grad_r, grad_z, last], 1).to(grad.dtype) for last in (grad_n, grad_n * r)]
+    return *gates, (grad * z).to(grad.dtype), *(g.sum(0) if has_bias else None for g in gates)
+
+
+# What runs on the CPU in place of the operator itself.
+VARIANTS: dict[OpOverload, Callable[..., Any]] = {
+    **{op: _softmax(op) for op in (aten._softmax.default, aten._log_softmax.default)},
+    **{
+        op: _softmax_backward(op)
+        for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+    },
+    **{op: decomposition_table[op] for op in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)},
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
+}
+
+
+def _attend(named: dict[str, Any]) -> tuple[Tensor, ...]:
+    """The attention weights, the scale, and query, key and value with as many heads each, in float32 on the CPU."""
+    if named.get("dropout_p"):
+        raise NotImplementedError("The stand-in has no values for attention with dropout.")
+    q, k, v = (on_host(named[name]).float() for name in ("query", "key", "value"))
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    scale = named.get("scale") or 1 / math.sqrt(q.shape[-1])
+    scores = q @ k.mT * scale
+    if named.get("attn_bias") is not None:
+        scores += on_host(named["attn_bias"])
+    if named.get("is_causal"):
+        scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+    return aten._safe_softmax(scores, -1), scale, q, k, v
+
+
+def _attention(named: dict[str, Any]) -> list[Tensor]:
+    weights, _, _, _, v = _attend(named)
+    return [weights @ v]
+
+
+def _attention_backward(named: dict[str, Any]) -> list[Tensor]:
+    weights, scale, q, k, v = _attend(named)
+    grad = on_host(next(iter(named.values()))).float()
+    grad_scores = aten._softmax_backward_data(grad @ v.mT, weights, -1, torch.float32)
+    shared = [grad_scores.mT @ q * scale, weights.mT @ grad]
+    return [grad_scores @ k * scale, *(g.unflatten(1, (named["key"].shape[1], -1)).sum(2) for g in shared), grad_scores]
+
+
+def attention_kernels() -> dict[OpOverload, Callable[..., Any]]:
+    """The fused attention operators. Their meta kernels lay out the results, and plain arithmetic fills them."""
+
+    def kernel(op: OpOverload, arithmetic: Callable[[dict[str, Any]], list[Tensor]]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+            layouts = op(*map(_to_meta, args), **kwargs)
+            outs = [on_device(_zeros_like(t)) if isinstance(t, Tensor) else t for t in layouts]
+            for out, value in zip(outs, arithmetic(named), strict=False):
+                if out is not None:
+                    write(out, value)
+            return tuple(outs)
+
+        return run
+
+    kernels = {}
+    for kind in ("flash", "efficient"):
+        name = f"_scaled_dot_product_{kind}_attention"
+        for op, arithmetic in ((name, _attention), (f"{name}_backward", _attention_backward)):
+            overload = getattr(aten, op).default
+            kernels[overload] = kernel(overload, arithmetic)
+    return kernels
+
+
+def _to_meta(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
+def _zeros_like(meta: Tensor) -> Tensor:
+    return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="cpu").zero_()
