@@ -7,6 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 import torch
@@ -49,7 +50,9 @@ def _run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     by_name = {argument.name: argument for argument in schema}
     cpu_args = [tree_map(functools.partial(to_cpu, a), value) for a, value in zip(schema, args, strict=False)]
     cpu_kwargs = {name: tree_map(functools.partial(to_cpu, by_name[name]), value) for name, value in kwargs.items()}
-    result = cuda_only.VARIANTS.get(op, op)(*cpu_args, **cpu_kwargs)
+    # A number that torch had wrapped in a tensor arrives unwrapped, and then fits another overload.
+    unwrapped = any(str(a.type) == "Tensor" and isinstance(x, Number) for a, x in zip(schema, args, strict=False))
+    result = cuda_only.VARIANTS.get(op, op.overloadpacket if unwrapped else op)(*cpu_args, **cpu_kwargs)
     for host in resizable:
         out = originals[id(host)]
         write(out if out.shape == host.shape else out.resize_(host.shape), host)
