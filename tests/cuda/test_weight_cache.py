@@ -58,7 +58,7 @@ def test_stale_weights_take_one_launch_for_each_bucket(monkeypatch):
 
 def fused_sgd(weight):
     options = {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
-    torch._fused_sgd_([weight], [torch.ones_like(weight)], [], lr=1.0, is_first_step=True, **options)
+    torch._fused_sgd_([weight], [torch.ones_like(weight)], [], lr=1.0, is_first_step=False, **options)
 
 
 MULTI_TENSOR_WRITES = [

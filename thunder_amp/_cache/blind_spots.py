@@ -37,7 +37,7 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
     def resize_(storage: UntypedStorage, size: int) -> Any:
         # This is how FSDP frees a gathered weight, whose copy must go with it.
         if on_write(storage):
-            storage.data_ptr()  # asking for a writable address clears the mark
+            watch.unmark(storage)
         return resize(storage, size)
 
     UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
@@ -81,7 +81,7 @@ def _unmark_arguments(positions: list[int], *args: Any) -> None:
 
 def _unmark_tensor(tensor: Tensor) -> None:
     if tensor.layout is torch.strided and watch.is_marked(tensor):
-        tensor.untyped_storage().data_ptr()
+        watch.unmark(tensor.untyped_storage())
 
 
 def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:

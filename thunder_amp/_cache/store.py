@@ -54,7 +54,7 @@ class Store:
         with self.lock:
             for position, (weight, request) in enumerate(wanted):
                 entry = self._valid_entry(weight, request, lifetime, in_region, capturing)
-                found = entry and self._reuse(entry, weight, request, lifetime)
+                found = None if entry is None else self._reuse(entry, weight, request, lifetime)
                 if found is None:
                     waiting.setdefault((entry or id(weight), request.dtype), []).append(position)
                 else:
@@ -293,11 +293,13 @@ class Store:
     def _on_optimizer_step(self, weights: list[Tensor]) -> None:
         capturing = streams.is_capturing()
         with self.lock:
-            storages = [storage for storage in map(watch.plain_storage, weights) if storage is not None]
-            # A set, because the weights in a flat buffer have one record.
-            for record in {self._record(storage) if capturing else self._known(storage) for storage in storages}:
-                if record is not None:
-                    (self._give_up if capturing else self._expire_all)(record)
+            # By id, because the weights in a flat buffer have one storage.
+            storages = {id(storage): storage for storage in map(watch.plain_storage, weights) if storage is not None}
+            for storage in storages.values():
+                if capturing:
+                    self._give_up(self._record(storage))
+                elif self._on_write(storage):
+                    watch.unmark(storage)
 
     def _on_write(self, storage: UntypedStorage) -> bool:
         if (record := self._known(storage)) is not None:

@@ -26,6 +26,14 @@ def mark(weight: Tensor) -> bool:
     return is_marked(weight)
 
 
+def unmark(storage: UntypedStorage) -> None:
+    """Clear the mark by asking for a writable address.
+
+    Ops do that without the GIL, and torch does not expect two threads to do it at once. This holds the GIL.
+    """
+    storage.data_ptr()
+
+
 def has_other_holders(storage: UntypedStorage) -> bool:
     """Whether anything but one tensor and the Python object holds it: a view, an array, a DLPack capsule."""
     return torch._C._storage_Use_Count(storage._cdata) > 2
