@@ -81,7 +81,7 @@ def _needed(steps: Sequence[Step], results: Sequence[Tensor]) -> tuple[list[Step
 def _stride_order(tensor: Tensor) -> list[int]:
     """Each dimension's rank among the strides, from 0 for the innermost."""
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
-    innermost_first = sorted(reversed(range(tensor.ndim)), key=strides.__getitem__)
+    innermost_first = sorted(range(tensor.ndim), key=lambda dim: (strides[dim], -dim))
     return [innermost_first.index(dim) for dim in range(tensor.ndim)]
 
 
