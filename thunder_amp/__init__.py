@@ -1,3 +1,24 @@
-"""Automatic mixed precision for lightning-thunder."""
+"""Automatic mixed precision for lightning-thunder: eager's casts, fused, with a weight cache that is never stale."""
 
 from thunder_amp import _patches  # noqa: F401  (first: it is what lets Thunder import)
+
+# isort: split
+from thunder_amp import executors
+from thunder_amp._cache import cache_info, clear_cache, set_cache_limit
+from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
+from thunder_amp._jit.api import install, jit, uninstall
+from thunder_amp._transforms.autocast import AutocastTransform
+
+__all__ = [
+    "AutocastTransform",
+    "CompilationLimitWarning",
+    "UnguardedValueWarning",
+    "UnsupportedError",
+    "cache_info",
+    "clear_cache",
+    "executors",
+    "install",
+    "jit",
+    "set_cache_limit",
+    "uninstall",
+]

@@ -1,0 +1,131 @@
+"""Gathers a trace's fusible ops into regions.
+
+A fusible op waits, with those that it is connected to, until something unfusible needs a result; then they run as
+one region. Views cost nothing inside a region, so each region repeats the ones that it needs and never returns one.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from thunder_amp._ir import Op, Storages, Trace, Value
+from thunder_amp.executors._backend import Backend
+
+Select = Callable[[Op], Backend | None]
+
+
+@dataclass(eq=False)
+class Group:
+    """Ops that run as one region, in order."""
+
+    backend: Backend
+    device: torch.device
+    ops: list[Op] = field(default_factory=list)
+    bases: set[str] = field(default_factory=set)  # the memory that it reads
+
+
+def _hoisted(trace: Trace, storages: Storages, backends: dict[Op, Backend]) -> list[Op]:
+    """Each fusible op moved up to the last op that it must follow, where the group of that op is still open."""
+    places: dict[Op, tuple[int, int]] = {}
+    made_at: dict[str, int] = {}
+    written_at: dict[str, int] = {}
+    for index, op in enumerate(trace.ops):
+        place = index
+        if op in backends and storages.mutated.isdisjoint(storages.groups(op.writes)) or op in backends and op.is_view:
+            before = [made_at.get(name, -1) for name in op.reads]
+            place = max([-1, *before, *(written_at.get(group, -1) for group in storages.groups(op.reads))])
+        places[op] = place, index
+        made_at.update(dict.fromkeys(op.writes, place))
+        written_at.update(dict.fromkeys(storages.groups(op.mutates), index))
+    return sorted(places, key=places.__getitem__)
+
+
+class _Scheduler:
+    def __init__(self, trace: Trace, select: Select) -> None:
+        self.trace, self.storages = trace, Storages(trace)
+        self.backends = {op: backend for op in trace.ops if (backend := select(op)) is not None}
+        self.ops = _hoisted(trace, self.storages, self.backends)
+        self.order = {op: index for index, op in enumerate(self.ops)}
+        self.steps: list[Op | Group] = []
+        self.waiting: dict[str, Group] = {}  # by the names that they will make
+        self.open: dict[Group, None] = {}
+        self.views: dict[str, Op] = {}  # views that a region can repeat, by their outputs
+        self.emitted: set[Op] = set()
+        self.fused_until: dict[str, int] = {}  # the last fusible op that reads each base
+        for op in self.ops:
+            if op in self.backends and not op.is_view:
+                self.fused_until.update(dict.fromkeys(map(self.storages.base, op.reads), self.order[op]))
+
+    def run(self) -> list[Op | Group]:
+        for op in self.ops:
+            if op not in self.backends:
+                self._unfused(op)
+            elif op.is_view:
+                self.views.update(dict.fromkeys(op.writes, op))
+            else:
+                self._fused(op)
+        self._provide(self.trace.end.reads)
+        return self.steps
+
+    def _view_chain(self, name: str) -> tuple[list[Op], str]:
+        chain: list[Op] = []
+        while name in self.views:
+            chain.insert(0, self.views[name])
+            name = chain[0].views[name]
+        return chain, name
+
+    def _fused(self, op: Op) -> None:
+        group = Group(self.backends[op], op.tensors[0].meta.device, [op])
+        for x in op.inputs:
+            if isinstance(x, Value):
+                chain, base = self._view_chain(x.name)
+                group.ops += chain
+                group.bases.add(base)
+        # Ops that read the same new tensor read it once if they are fused.
+        shared = {base for base in group.bases if self.storages.group(base) != Storages.INPUTS}
+        producers = {self.waiting[base] for base in group.bases if base in self.waiting}
+        for other in [g for g in self.open if g in producers or (g.device == group.device and g.bases & shared)]:
+            del self.open[other]
+            group.ops += other.ops
+            group.bases |= other.bases
+        group.ops = sorted(set(group.ops), key=self.order.__getitem__)
+        self.open[group] = None
+        self.waiting.update({name: group for member in group.ops if not member.is_view for name in member.writes})
+
+    def _close(self, group: Group) -> None:
+        del self.open[group]
+        for member in group.ops:
+            for name in member.writes:
+                self.waiting.pop(name, None)
+        self.steps.append(group)
+
+    def _provide(self, names: Iterable[str]) -> None:
+        for name in names:
+            chain, base = self._view_chain(name)
+            if base in self.waiting:
+                self._close(self.waiting[base])
+            self.steps += [view for view in chain if view not in self.emitted]
+            self.emitted.update(chain)
+
+    def _unfused(self, op: Op) -> None:
+        self._provide(op.reads)
+        changed = self.storages.groups(op.mutates)
+        for group in list(self.open):
+            if (changed and changed & self.storages.groups(group.bases)) or self._waits_in_vain(group, op):
+                self._close(group)
+        self.steps.append(op)
+
+    def _waits_in_vain(self, group: Group, now: Op) -> bool:
+        """Whether the group can grow no more, and holds more memory while it waits than once it has run."""
+        made = [x for op in group.ops if not op.is_view for x in op.outputs]
+        if any(self.fused_until.get(x.name, -1) > self.order[now] for x in made):
+            return False
+        held = [base for base in group.bases if base not in self.waiting and base not in self.views]
+        results = [x for x in made if x.name not in group.bases]
+        return sum(self.trace.values[base].meta.nbytes for base in held) > sum(x.meta.nbytes for x in results)
+
+
+def partition(trace: Trace, select: Select) -> list[Op | Group]:
+    """The trace's work in an order that gives the same results: single ops for torch, and groups for a backend."""
+    return _Scheduler(trace, select).run()

@@ -1,0 +1,141 @@
+"""A region at run time: compiled when it first runs, once for all regions that do the same."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.source import LocalSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from thunder_amp._compiling import compiling
+from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
+from thunder_amp._state import plain_tensors
+from thunder_amp.executors._backend import Backend, Kernel
+
+_MOST_REMEMBERED = 1024
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a region computes. It is called with its tensors and then the values of its symbols."""
+
+    ops: Sequence[Op]
+    tensors: Sequence[Value]
+    symbols: Sequence[str]
+    outputs: Sequence[Value]
+
+    def run(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        """Op by op: on fakes to make the graph, and on real tensors when there is no kernel."""
+        values = dict(zip((*(x.name for x in self.tensors), *self.symbols), args, strict=True))
+
+        def look_up(x: Any) -> Any:
+            return x.evaluate(values) if isinstance(x, Number) else values[x.name] if isinstance(x, Value) else x
+
+        for op in self.ops:
+            op_args, op_kwargs = map_leaves(look_up, op.operator_arguments)
+            results = op.target(*op_args, **op_kwargs)  # type: ignore[misc]
+            values.update({x.name: y for x, y in zip(leaves(op.output), leaves(results), strict=True) if x is not None})
+        return tuple(values[x.name] for x in self.outputs)
+
+    def signature(self) -> str:
+        """Equal for regions that differ only in their names, as those of a model's layers do."""
+        numbers: dict[str, int] = {}
+
+        def describe(x: Any) -> Any:
+            return (numbers.setdefault(x.name, len(numbers)), x.meta) if isinstance(x, Value) else x
+
+        ops = [(op.target, op.operator_arguments, op.output) for op in self.ops]
+        return repr(map_leaves(describe, (self.tensors, self.symbols, ops, self.outputs)))
+
+
+# For a backend and a signature: the kernels compiled so far, each with the test of the sizes that it is right for.
+_Variant = tuple[Callable[[Sequence[int]], bool], Kernel | None]
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _variants(backend: Backend, signature: str) -> list[_Variant]:
+    return []
+
+
+class Region:
+    def __init__(self, name: str, backend: Backend, body: Body) -> None:
+        self.name, self.backend, self.body = name, backend, body
+        self.unfused_because: str | None = None
+        self._count = len(body.tensors)
+        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        count = self._count
+        key = (*map(torch.Tensor.stride, args[:count]), *args[count:])
+        return (self._kernels.get(key) or self._prepare(key, args))(*args)
+
+    def _prepare(self, key: tuple[Any, ...], args: Sequence[Any]) -> Kernel:
+        body, sizes = self.body, args[self._count :]
+        symbols = dict(zip(body.symbols, sizes, strict=True))
+        # An unfused op may return another layout or dtype than its fake version promised.
+        relaid: dict[int, list[int]] = {}
+        usable = True
+        for index, (value, tensor) in enumerate(zip(body.tensors, args, strict=False)):
+            shape, strides = value.meta.evaluate(symbols)
+            usable &= tensor.dtype is value.meta.dtype and list(tensor.shape) == shape
+            if any(size != 1 and a != b for size, a, b in zip(shape, strides, tensor.stride(), strict=False)):
+                usable &= value.meta.dense
+                relaid[index] = strides
+        kernel = self._kernel_for(sizes) if usable else None
+        if len(self._kernels) >= _MOST_REMEMBERED:
+            self._kernels.clear()
+        chosen = self._kernels[key] = (
+            body.run if kernel is None else _after_relaying(kernel, relaid) if relaid else kernel
+        )
+        return chosen
+
+    def _kernel_for(self, sizes: Sequence[int]) -> Kernel | None:
+        variants = _variants(self.backend, self.body.signature())
+        for fits, kernel in variants:
+            if fits(sizes):
+                return kernel
+        with compiling(f"compiling {self.name}"):
+            if not any(fits(sizes) for fits, _ in variants):  # else another thread was first
+                variants.append(self._compile(sizes))
+        return self._kernel_for(sizes)
+
+    def _compile(self, sizes: Sequence[int]) -> _Variant:
+        shape_env = ShapeEnv()
+        symbols = []
+        for name, size in zip(self.body.symbols, sizes, strict=True):
+            source = LocalSource(name)
+            symbol = shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
+            symbols.append(shape_env.create_symintnode(symbol, hint=size, source=source))
+        values = dict(zip(self.body.symbols, symbols, strict=True))
+        try:
+            with plain_tensors():
+                with FakeTensorMode(shape_env=shape_env, static_shapes=True):
+                    metas = [x.meta for x in self.body.tensors]
+                    inputs = [torch.empty_strided(*m.evaluate(values), dtype=m.dtype, device=m.device) for m in metas]
+                    graph = make_fx(lambda *args: self.body.run(*args))(*inputs, *symbols)
+                kernel = self.backend.compile(graph, [*inputs, *symbols])
+        except Exception as error:
+            self.unfused_because = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+            ops = ", ".join(dict.fromkeys(op.sym.name for op in self.body.ops))
+            warnings.warn(
+                f"{self.backend.name} could not compile {self.name} ({ops}; from {self.body.ops[-1].site}), "
+                f"so it runs unfused. {self.unfused_because}",
+                stacklevel=2,
+            )
+            return lambda sizes: True, None
+        condition = shape_env.produce_guards_expression(symbols) if symbols else None
+        return lambda sizes: not condition or shape_env.evaluate_guards_expression(condition, sizes), kernel
+
+
+def _after_relaying(kernel: Kernel, strides: dict[int, list[int]]) -> Kernel:
+    def call(*args: Any) -> Sequence[torch.Tensor]:
+        return kernel(
+            *(x.new_empty_strided(x.shape, strides[i]).copy_(x) if i in strides else x for i, x in enumerate(args))
+        )
+
+    return call

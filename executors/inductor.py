@@ -1,0 +1,107 @@
+"""Inductor as a fusion backend: C++ kernels on the CPU, Triton kernels on CUDA."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from thunder_amp._ir import leaves
+from thunder_amp.executors._backend import Kernel
+
+aten = torch.ops.aten
+
+# Besides the pointwise ops. Matrix products, attention, random ops and ops that check indices stay with torch.
+_FUSIBLE = {
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand, aten.alias),
+    *(aten.squeeze, aten.unsqueeze, aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
+    *(aten._to_copy, aten.clone, aten.cat, aten.stack, aten.constant_pad_nd, aten.slice_backward, aten.select_backward),
+    *(aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.sum, aten.mean, aten.amax, aten.amin, aten.masked_fill, aten.where, aten.tril, aten.triu),
+    *(aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward, aten.threshold_backward, aten.hardtanh),
+    *(aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten._log_softmax_backward_data),
+    *(aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_dropout_backward),
+}
+# Eager raises when these divide an integer by zero; a kernel would crash.
+_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+
+_SETTINGS = {
+    "emulate_precision_casts": True,  # round wherever eager rounds
+    "size_asserts": False,  # regions check their inputs themselves
+    "comprehensive_padding": False,
+    "pattern_matcher": False,  # its patterns are for matrix products, and loading them takes seconds
+}
+
+
+@functools.cache
+def _missing_tool(device_type: str) -> str | None:
+    if device_type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Inductor needs Triton, which is not installed or does not support this GPU"
+    if device_type != "cpu":
+        return f"Inductor does not serve {device_type} tensors"
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except Exception:
+        return "Inductor needs a C++ compiler and found none. Install g++ or clang++, or name one in $CXX"
+    return None
+
+
+class Inductor:
+    name = "inductor"
+    prefix = "Inductor"
+
+    def unavailable(self, device_type: str) -> str | None:
+        return _missing_tool(device_type)
+
+    def supports(self, op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        from torch._inductor import decomposition, lowering
+
+        dtypes = {x.dtype for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        named = {x for x in leaves((args, kwargs)) if isinstance(x, torch.dtype)}
+        if (
+            not (dtypes | named) <= _DTYPES
+            or op is aten.view.dtype
+            or any(isinstance(x, complex) for x in leaves(args))
+        ):
+            return False
+        if op.overloadpacket in _DIVISIONS and not any(dtype.is_floating_point for dtype in dtypes):
+            return False
+        if op.overloadpacket in _FUSIBLE:
+            return True
+        generated = op in decomposition.select_decomp_table() or (
+            op in lowering.lowerings and op not in lowering.fallbacks
+        )
+        return torch.Tag.pointwise in op.tags and generated
+
+    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
+        from torch._inductor import config
+        from torch._inductor.compile_fx import compile_fx_inner
+        from torch._inductor.decomposition import select_decomp_table
+        from torch._inductor.virtualized import V
+
+        expected = [node.meta["val"] for node in graph.graph.output_node().all_input_nodes]
+        fake_mode = expected[0].fake_mode
+        with config.patch(_SETTINGS):
+            with fake_mode:
+                decomposed = make_fx(_with_layouts(graph, expected), decomposition_table=select_decomp_table())(*inputs)
+            output = decomposed.graph.output_node()
+            output.meta["user_visible_output_idxs"] = list(range(len(expected)))
+            output.meta["original_output_strides"] = [x.stride() for x in expected]
+            with V.set_fake_mode(fake_mode), torch._guards.tracing(torch._guards.TracingContext(fake_mode)):
+                boxed = compile_fx_inner(decomposed, list(inputs)).current_callable  # type: ignore[attr-defined]
+        return lambda *args: boxed(list(args))
+
+
+def _with_layouts(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:
+    """A decomposition may choose another dtype or layout for a result than the op itself."""
+
+    def conform(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        return result.to(like.dtype)
+
+    return lambda *args: tuple(map(conform, graph(*args), expected))

@@ -1,0 +1,114 @@
+"""After the function has returned: record its backward, and decide what the traces take and give."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.result import OutputKind
+from thunder_amp._capture.tensors.fakes import Input
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import Named, Number, Op, Value
+
+aten = torch.ops.aten
+
+
+class Outputs:
+    """The tensors and numbers that the epilogue needs from the forward trace."""
+
+    def __init__(self, recorder: Recorder, variable_of: Callable[[Input], str]) -> None:
+        self.fakes: list[Any] = []
+        self._recorder, self._variable_of = recorder, variable_of
+
+    def code(self, value: Any) -> str:
+        """Code by which the epilogue gets a fake tensor's or a symbolic number's real counterpart."""
+        if isinstance(value, torch.Tensor):
+            value = self._recorder.fake(value)
+            for source in self._recorder.fakes.inputs.values():
+                if source.fake is value:
+                    return self._variable_of(source)
+        elif not isinstance(number := Number.of(value), Number) or number.example is not None:
+            return f"({number})"
+        code = f"out[{self.index(value)}]"
+        is_new_leaf = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
+        return f"{code}.requires_grad_()" if is_new_leaf else code
+
+    def detached_code(self, value: Any) -> str:
+        """For objects that the autograd node will hold: a tensor that held the node in turn would never be freed."""
+        code = self.code(value)
+        return f"{code}.detach()" if code.startswith("out[") and isinstance(value, torch.Tensor) else code
+
+    def index(self, value: Any) -> int:
+        for index, fake in enumerate(self.fakes):
+            if fake is value:
+                return index
+        self.fakes.append(value)
+        return len(self.fakes) - 1
+
+    def kinds(self, differentiable: list[bool]) -> list[OutputKind]:
+        tensors = [
+            *self.fakes,
+            *(
+                source.fake
+                for source in self._recorder.fakes.inputs.values()
+                if source.fake.grad_fn is source.first_grad_fn
+            ),
+        ]
+        sharing = Counter(
+            x.untyped_storage()._cdata for x in tensors if isinstance(x, torch.Tensor) and x.layout is torch.strided
+        )
+
+        def kind(x: Any, has_gradient: bool) -> OutputKind:
+            if not isinstance(x, torch.Tensor):
+                return OutputKind.NUMBER
+            if not has_gradient:
+                return OutputKind.CONSTANT
+            is_alias = x.layout is torch.strided and sharing[x.untyped_storage()._cdata] > 1
+            return OutputKind.DIFFERENTIABLE_ALIAS if is_alias else OutputKind.DIFFERENTIABLE
+
+        return [kind(x, flag) for x, flag in zip(self.fakes, differentiable, strict=True)]
+
+    def named(self) -> list[Named]:
+        """Their names in the trace. Tensors that differ only in their place in autograd need names that differ."""
+        recorder = self._recorder
+        taken = {source.value.name for source in recorder.fakes.inputs.values()}
+        result = []
+        for fake in self.fakes:
+            value = recorder.name_of(fake)
+            if isinstance(value, Value) and value.name in taken:
+                alias = Value(recorder.names.numbered(), value.meta)
+                recorder.ops.append(Op.call(aten.detach.default, (value,), alias, views={alias.name: value.name}))
+                value = alias
+            taken.add(value.name)
+            result.append(value)
+        return result
+
+
+def written_under_autograd(inputs: list[Input]) -> list[Input]:
+    for source in inputs:
+        if source.fake.is_leaf and source.fake.grad is not None:
+            raise UnsupportedError(f"The function accumulates a gradient into {source.path}. {USE_DYNAMO}")
+    return [source for source in inputs if source.fake.grad_fn is not source.first_grad_fn]
+
+
+def make_cotangents(recorder: Recorder, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    with recorder.fakes.scratch():
+        cotangents = [torch.empty_like(output) for output in outputs]
+        for cotangent in cotangents:
+            recorder.define(cotangent)
+    return cotangents
+
+
+def run_backward(outputs: list[torch.Tensor], cotangents: list[torch.Tensor], inputs: list[Input]) -> list[Any]:
+    """The gradient of each input, by torch's own formulas."""
+    edges = [source.edge for source in inputs if source.edge is not None]
+    # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
+    with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+        grads = iter(
+            torch.autograd.graph._engine_run_backward(
+                tuple(outputs), tuple(cotangents), False, False, tuple(edges), True, accumulate_grad=False
+            )
+        )
+    return [None if source.edge is None else next(grads) for source in inputs]

@@ -1,0 +1,1 @@
+"""The Python half of capture: Thunder's interpreter runs the function, and we note what it reads and writes."""

@@ -1,0 +1,262 @@
+"""Python's rules for reading and writing attributes, followed step by step so that each step is guarded."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.effects import Effects
+from thunder_amp._capture.python.guards import MISSING, MODULE_MEMBERS, Guards, Source, is_literal
+from thunder_amp._capture.python.native import is_interpreted
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_C_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+# Their C code looks attributes up as `object` does.
+_ORDINARY = (object, dict, list, tuple, set, frozenset, BaseException, types.SimpleNamespace, threading.local)
+
+
+def find(kind: type, name: str, after: type | None = None) -> tuple[Any, type]:
+    """What the class, or the first of its bases that has one, holds under `name`; and that class."""
+    classes = kind.__mro__ if after is None else kind.__mro__[kind.__mro__.index(after) + 1 :]
+    for base in classes:
+        if name in base.__dict__:
+            return base.__dict__[name], base
+    return MISSING, kind
+
+
+def _can_change(kind: type) -> bool:
+    return bool(kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+class Attributes:
+    def __init__(self, guards: Guards, effects: Effects, call: Callable[..., Any], created: dict[int, Any]) -> None:
+        self._guards, self._effects, self._call, self._created = guards, effects, call, created
+        self._namespaces: dict[int, Source] = {}
+
+    def of_class(self, kind: type, name: str, after: type | None = None) -> Any:
+        """`find`, guarded."""
+        value, owner = find(kind, name, after)
+        kind = kind if after is None else owner
+        if not _can_change(kind) or (value is not MISSING and not _can_change(owner)):
+            return value
+        guards, path = self._guards, f"{kind.__qualname__}.{name}"
+        source = guards.adopt(kind, kind.__qualname__)
+        if name in source.items or name in guards.adopt(owner, owner.__qualname__).written:
+            return value
+        source.items[name] = value
+        if value is MISSING:
+            if not hasattr(kind, name):  # else it is the metaclass's
+                guards.require(f"not hasattr({source.variable}, {name!r})", f"{path} now exists")
+        elif type(value) is types.FunctionType or not hasattr(type(value), "__get__"):
+            guards.read(f"{source.variable}.{name}", value, path, pin=True)
+        else:
+            guards.require(
+                f"{guards.constant(owner.__dict__)}[{name!r}] is {guards.constant(value)}", f"{path} was replaced"
+            )
+            guards.adopt(value, path)
+        return value
+
+    def special(self, obj: Any, name: str) -> Any:
+        """The interpreted special method `name` of `obj`'s class, or None if C or library code does the job."""
+        if not is_interpreted(find(type(obj), name)[0]):
+            return None
+        return self.of_class(type(obj), name)
+
+    def namespace(self, obj: Any) -> dict[str, Any] | None:
+        """`obj.__dict__`, known to the guards if `obj` is."""
+        kind = type(obj)
+        if isinstance(obj, threading.local):
+            namespace: dict[str, Any] = threading.local.__getattribute__(obj, "__dict__")
+        elif kind.__dictoffset__ and not issubclass(kind, type):
+            namespace = object.__getattribute__(obj, "__dict__")
+        else:
+            return None
+        source = self._guards.source(obj)
+        if source is not None and id(obj) not in self._namespaces:
+            if issubclass(kind, types.ModuleType):
+                known = self._guards.adopt(namespace, source.path)
+            else:
+                plain = type(find(kind, "__getattribute__")[0]) is not types.FunctionType
+                code = (
+                    f"{source.variable}.__dict__"
+                    if plain
+                    else f"object.__getattribute__({source.variable}, '__dict__')"
+                )
+                known = self._guards.alias(code, namespace, source.path)
+            known.attributes = True
+            self._namespaces[id(obj)] = known
+        return namespace
+
+    def get(self, obj: Any, name: str) -> Any:
+        kind = type(obj)
+        if issubclass(kind, torch.Tensor):
+            return self._of_tensor(obj, name)
+        if kind is super:
+            return self._of_super(obj, name)
+        if issubclass(kind, type):
+            return self._of_type(obj, name)
+        if is_literal(obj) or kind is types.MethodType:
+            return getattr(obj, name)
+        if issubclass(kind, types.ModuleType):
+            return self._of_module(obj, name)
+        getter, owner = find(kind, "__getattribute__")
+        try:
+            if is_interpreted(getter):
+                return self._call(self.of_class(kind, "__getattribute__"), obj, name)
+            if owner in _ORDINARY or owner.__module__ in ("builtins", "collections", "functools"):
+                return self.get_plainly(obj, name)
+            return self._natively(obj, name)
+        except AttributeError:
+            fallback = find(kind, "__getattr__")[0]
+            if fallback is MISSING:
+                raise
+        if fallback is torch.nn.Module.__getattr__:
+            return self.member(obj, name)
+        return (
+            self._call(self.of_class(kind, "__getattr__"), obj, name)
+            if is_interpreted(fallback)
+            else self._natively(obj, name)
+        )
+
+    def get_plainly(self, obj: Any, name: str) -> Any:
+        """`object.__getattribute__`."""
+        kind = type(obj)
+        if name == "__class__":
+            return kind
+        if name == "__dict__" and (namespace := self.namespace(obj)) is not None:
+            return namespace
+        found = find(kind, name)[0]
+        if found is MISSING or not hasattr(type(found), "__set__"):
+            namespace = self.namespace(obj)
+            if namespace is not None and (value := self._guards.item(namespace, name)) is not MISSING:
+                return value
+        if found is MISSING:
+            # A module's parameters are looked up here first. A new class attribute would not hide them.
+            if not (isinstance(obj, torch.nn.Module) and any(name in vars(obj).get(key, ()) for key in MODULE_MEMBERS)):
+                self.of_class(kind, name)
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+        return self._bound(self.of_class(kind, name), obj, kind, name)
+
+    def _bound(self, found: Any, obj: Any, kind: type, name: str) -> Any:
+        descriptor = type(found)
+        if descriptor is property and obj is not None and found.fget is not None:
+            return self._call(found.fget, obj)
+        if descriptor in _C_FIELDS and obj is not None:
+            return self._natively(obj, name)
+        getter = find(descriptor, "__get__")[0]
+        if getter is MISSING:
+            return found
+        return self._call(getter, found, obj, kind) if is_interpreted(getter) else getter(found, obj, kind)
+
+    def _natively(self, obj: Any, name: str) -> Any:
+        """An attribute that C code holds or works out."""
+        source = self._guards.source(obj)
+        value = getattr(obj, name, MISSING)
+        if source is not None and name not in source.written:
+            path = source.path if name == "cell_contents" else f"{source.path}.{name}"
+            if value is MISSING:
+                self._guards.require(f"not hasattr({source.variable}, {name!r})", f"{path} now exists")
+            elif getattr(obj, name) is value or is_literal(value):
+                value = self._guards.read(f"{source.variable}.{name}", value, path, may_vary=name == "cell_contents")
+            else:  # made afresh, from whatever the object holds
+                self._guards.escape(obj, pin=True)
+        return getattr(obj, name) if value is MISSING else value
+
+    def member(self, module: torch.nn.Module, name: str) -> Any:
+        """`torch.nn.Module.__getattr__`, which every use of a parameter or a submodule goes through."""
+        namespace = self.namespace(module) or {}
+        holders = [key for key in MODULE_MEMBERS if name in namespace.get(key, ())]
+        for key in holders[:1] or [key for key in MODULE_MEMBERS if key in namespace]:
+            if (value := self._guards.item(self._guards.item(namespace, key), name)) is not MISSING:
+                return value
+        raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
+
+    def _of_tensor(self, tensor: torch.Tensor, name: str) -> Any:
+        is_fake = isinstance(tensor, torch._subclasses.FakeTensor) and self._guards.source(tensor) is None
+        kind = torch.Tensor if is_fake else type(tensor)
+        if name == "__class__":
+            return kind
+        found = find(kind, name)[0]
+        if (source := self._guards.source(tensor)) is not None:
+            if name == "grad":
+                with torch._C.DisableTorchFunction():
+                    return self._guards.read(f"{source.variable}.grad", tensor.grad, f"{source.path}.grad")
+            if found is MISSING or is_interpreted(found) or is_interpreted(getattr(found, "fget", None)):
+                return self.get_plainly(tensor, name)
+        return getattr(tensor, name)
+
+    def _of_super(self, proxy: Any, name: str) -> Any:
+        kind, obj = proxy.__self_class__, proxy.__self__
+        found = self.of_class(kind, name, after=proxy.__thisclass__)
+        if found is MISSING or type(found) in _C_FIELDS:
+            return getattr(proxy, name)
+        return self._bound(found, None if obj is kind else obj, kind, name)
+
+    def _of_type(self, kind: type, name: str) -> Any:
+        on_metaclass = find(type(kind), name)[0]
+        if not hasattr(type(on_metaclass), "__set__") and (found := self.of_class(kind, name)) is not MISSING:
+            return self._bound(found, None, kind, name)
+        if is_interpreted(on_metaclass) or type(on_metaclass) is property:
+            return self._bound(on_metaclass, kind, type(kind), name)
+        return getattr(kind, name)
+
+    def _of_module(self, module: types.ModuleType, name: str) -> Any:
+        self._guards.adopt(module, getattr(module, "__name__", "a module"))
+        namespace = self.namespace(module) or {}
+        if name == "__dict__":
+            return namespace
+        if name not in namespace:
+            with contextlib.suppress(AttributeError):
+                getattr(module, name)  # a lazy module fills itself in
+        return self._guards.item(namespace, name) if name in namespace else self._natively(module, name)
+
+    def set(self, obj: Any, name: str, value: Any) -> None:
+        """`setattr`, or `delattr` if the value is MISSING."""
+        hook = "__delattr__" if value is MISSING else "__setattr__"
+        if (method := self.special(obj, hook)) is not None:
+            self._call(method, obj, name, *(() if value is MISSING else (value,)))
+        elif isinstance(obj, type) or type(find(type(obj), hook)[0]) is types.FunctionType:
+            if isinstance(obj, type):
+                self._guards.adopt(obj, obj.__qualname__)
+            self._set_natively(setattr, obj, name, value)
+        else:
+            self.set_plainly(obj, name, value)
+
+    def set_plainly(self, obj: Any, name: str, value: Any) -> None:
+        """`object.__setattr__`."""
+        found = find(type(obj), name)[0]
+        hook, arguments = ("__delete__", ()) if value is MISSING else ("__set__", (value,))
+        if type(found) is property and (accessor := found.fdel if value is MISSING else found.fset) is not None:
+            self._call(accessor, obj, *arguments)
+        elif (method := self.special(found, hook)) is not None:
+            self._call(method, found, obj, *arguments)
+        elif isinstance(obj, torch.Tensor) and hasattr(type(found), "__set__"):
+            setattr(obj, name, value)  # the recorder sees it
+        elif hasattr(type(found), "__set__") or (namespace := self.namespace(obj)) is None:
+            self._set_natively(object.__setattr__, obj, name, value)
+        elif value is MISSING and self._guards.item(namespace, name) is MISSING:
+            raise AttributeError(name)
+        else:
+            self._effects.store(namespace, name, value)
+            if isinstance(obj, torch.Tensor) and self._guards.source(obj) is None:
+                names = self._created.setdefault(id(obj), (obj, set()))[1]
+                (names.discard if value is MISSING else names.add)(name)
+
+    def _set_natively(self, setter: Callable[..., Any], obj: Any, name: str, value: Any) -> None:
+        try:
+            old = vars(obj).get(name, MISSING) if isinstance(obj, type) else getattr(obj, name, MISSING)
+        except ValueError:  # an empty cell
+            old = MISSING
+        self._effects.set_attribute(_delete if value is MISSING else setter, obj, name, value, old)
+
+
+def _delete(obj: Any, name: str, value: Any) -> None:
+    """Called again with the old value, it undoes itself."""
+    if value is MISSING:
+        delattr(obj, name)
+    else:
+        setattr(obj, name, value)

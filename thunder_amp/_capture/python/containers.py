@@ -1,0 +1,105 @@
+"""The methods of lists, dicts and sets from outside the function: which of them read, and which write."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_amp._capture.python.guards import MISSING, is_literal
+
+if TYPE_CHECKING:
+    from thunder_amp._capture.python.machine import Machine
+
+# These write without reading, so a log that only grows need not be guarded.
+_BLIND_WRITES = {"append", "appendleft", "add", "clear", "extend", "extendleft", "__iadd__"}
+_WRITES = _BLIND_WRITES | {
+    *("insert", "pop", "popleft", "popitem", "remove", "discard", "reverse", "rotate", "sort", "move_to_end", "update"),
+    *("difference_update", "intersection_update", "symmetric_difference_update", "__init__"),
+    *("__setitem__", "__delitem__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"),
+}
+_TAKE_ITERABLES = {"extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union", "sort"}
+_COMPARE_ITEMS = {"__contains__", "index", "count", "remove", "add", "discard", "__eq__", "__ne__", "__repr__"}
+
+
+def call_method(
+    machine: "Machine", method: Callable[..., Any], container: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    name, guards = method.__name__, machine.guards
+    if name == "__getattribute__":
+        return machine.attributes.get_plainly(container, *args)
+    if isinstance(container, dict) and (keyed := _BY_KEY.get(name)) is not None and args and not kwargs:
+        if not is_literal(args[0]):
+            guards.identity_matters(args[0])
+        return keyed(machine, container, *args)
+    source = guards.source(container)
+    if name in _TAKE_ITERABLES:
+        as_mapping = isinstance(container, dict)
+        args = tuple(machine.call(dict if as_mapping else list, arg) for arg in args)
+        kwargs = {key: machine.watched(arg) if name == "sort" else arg for key, arg in kwargs.items()}
+        if source is not None and as_mapping:
+            for key, value in dict(*args, **kwargs).items():
+                machine.effects.store(container, key, value)
+            return container if name == "__ior__" else None
+    elif name in _COMPARE_ITEMS:
+        for value in (container, *args):
+            guards.escape(value, pin=name.startswith("__") and not isinstance(container, (set, frozenset)))
+        for value in (*args, *(() if name == "add" or isinstance(container, dict) else container)):
+            if not is_literal(value):
+                guards.identity_matters(value)
+    elif name not in ("append", "appendleft", "insert", "__setitem__"):
+        for value in args:
+            machine.reveal(value)
+    if source is None:
+        return method(container, *args, **kwargs)
+    if name not in _BLIND_WRITES:
+        guards.contents(source)
+    if name not in _WRITES:
+        return method(container, *args, **kwargs)
+    if name == "sort":  # its key must not run again
+        return machine.effects.mutate(source, list.__setitem__, (slice(None), sorted(container, **kwargs)), {})
+    if name == "clear":
+        source.contents_guarded = True  # nothing that it held can be read any more
+    return machine.effects.mutate(
+        source, method, tuple(int(x) if isinstance(x, torch.SymInt) and name == "pop" else x for x in args), kwargs
+    )
+
+
+def _get(machine: "Machine", container: dict[Any, Any], key: Any, default: Any = None) -> Any:
+    value = machine.guards.item(container, key)
+    return default if value is MISSING else value
+
+
+def _getitem(machine: "Machine", container: dict[Any, Any], key: Any) -> Any:
+    if (value := machine.guards.item(container, key)) is not MISSING:
+        return value
+    if (missing := machine.attributes.special(container, "__missing__")) is not None:
+        return machine.call(missing, container, key)
+    if hasattr(type(container), "__missing__") and (factory := machine.attributes.get(container, "default_factory")):
+        return _setdefault(machine, container, key, machine.call(factory))
+    raise KeyError(key)
+
+
+def _setdefault(machine: "Machine", container: dict[Any, Any], key: Any, default: Any = None) -> Any:
+    if machine.guards.item(container, key) is MISSING:
+        machine.effects.store(container, key, default)
+    return machine.guards.item(container, key)
+
+
+def _pop(machine: "Machine", container: dict[Any, Any], key: Any, *default: Any) -> Any:
+    if (value := machine.guards.item(container, key)) is not MISSING:
+        machine.effects.store(container, key, MISSING)
+        return value
+    if not default:
+        raise KeyError(key)
+    return default[0]
+
+
+_BY_KEY: dict[str, Callable[..., Any]] = {
+    "get": _get,
+    "__getitem__": _getitem,
+    "__contains__": lambda machine, container, key: machine.guards.item(container, key) is not MISSING,
+    "__setitem__": lambda machine, container, key, value: machine.effects.store(container, key, value),
+    "__delitem__": lambda machine, container, key: (_pop(machine, container, key), None)[1],
+    "setdefault": _setdefault,
+    "pop": _pop,
+}

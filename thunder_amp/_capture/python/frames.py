@@ -1,0 +1,274 @@
+"""Runs Python frames on Thunder's bytecode interpreter, with a `Machine` deciding what touches an object."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Generator, Iterator
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any, Protocol
+
+from thunder.core import interpreter
+from thunder.core.interpreter import INTERPRETER_SIGNALS, InterpreterFrame, InterpreterStack, Py_NULL
+
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._patches.interpreter import SteeredContext
+
+_RAISED = INTERPRETER_SIGNALS.EXCEPTION_RAISED
+_NULL = Py_NULL()
+# An interpreted frame takes about ten real ones.
+_RECURSION_LIMIT = 6000
+
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+# In the order of BINARY_OP's argument; the in-place forms follow these.
+_ARITHMETIC = (
+    "add",
+    "and",
+    "floordiv",
+    "lshift",
+    "matmul",
+    "mul",
+    "mod",
+    "or",
+    "pow",
+    "rshift",
+    "sub",
+    "truediv",
+    "xor",
+)
+
+
+class Machine(Protocol):
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+    def load_global(self, namespace: dict[str, Any], name: str) -> Any: ...
+    def operate(self, name: str, left: Any, right: Any) -> Any: ...
+    def note_failure(self, error: BaseException) -> None: ...
+
+
+class _Stack(InterpreterStack):
+    """Thunder's value stack without the records of provenance, for which we have no use."""
+
+    def append(self, value: Any, /) -> None:
+        self._stack.append(value)
+
+    def pop(self) -> Any:
+        return self._stack.pop()
+
+    def __getitem__(self, key: Any, /) -> Any:
+        return self._stack[key]
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        self._stack[key] = value
+
+
+def _nothing() -> Iterator[None]:
+    yield
+
+
+class Frame(InterpreterFrame):
+    thrown: BaseException | None = None  # to be raised where a generator resumes
+
+    def get_or_make_python_frame(self) -> FrameType:
+        """A real frame at this line, for tracebacks. Thunder starts a thread for each."""
+        line = self.positions and self.positions.lineno or self.code.co_firstlineno
+        code = _nothing.__code__.replace(
+            co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=line
+        )
+        frame: FrameType = FunctionType(code, {})().gi_frame
+        return frame
+
+
+@functools.lru_cache(maxsize=4096)
+def _binder(names: tuple[str, ...], positional_only: int, positional: int, keyword_only: int, flags: int) -> CodeType:
+    """Code with the given signature that returns its arguments, so that Python itself binds them."""
+    names = tuple(name if name.isidentifier() else f"_{index}" for index, name in enumerate(names))
+    rest = list(names[positional + keyword_only :])
+    parameters = list(names[:positional])
+    if positional_only:
+        parameters.insert(positional_only, "/")
+    if flags & inspect.CO_VARARGS or keyword_only:
+        parameters.append("*" + (rest.pop(0) if flags & inspect.CO_VARARGS else ""))
+    parameters += [*names[positional : positional + keyword_only], *(f"**{name}" for name in rest)]
+    code: CodeType = eval(f"lambda {', '.join(parameters)}: [{', '.join(names)}]").__code__
+    return code
+
+
+def _bind(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    code = function.__code__
+    flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = code.co_argcount + code.co_kwonlyargcount + flags.bit_count()
+    signature = code.co_varnames[:count], code.co_posonlyargcount, code.co_argcount, code.co_kwonlyargcount, flags
+    binder = FunctionType(_binder(*signature), {}, function.__name__, function.__defaults__)
+    binder.__kwdefaults__, binder.__qualname__ = function.__kwdefaults__, function.__qualname__
+    values: list[Any] = binder(*args, **kwargs)
+    return values
+
+
+def _local_slots(function: FunctionType, arguments: list[Any]) -> list[Any]:
+    """A new frame's variables, laid out as this Python lays them out."""
+    code = function.__code__
+    slots = arguments + [_NULL] * (code.co_nlocals - len(arguments))
+    for name in code.co_cellvars:
+        if "MAKE_CELL" not in dis.opmap:
+            slots.append(CellType(slots[code.co_varnames.index(name)]) if name in code.co_varnames else CellType())
+        elif name not in code.co_varnames:
+            slots.append(_NULL)
+    return slots + list(function.__closure__ or ())
+
+
+class Frames:
+    def __init__(self, machine: Machine, record_history: bool) -> None:
+        self._machine = machine
+        self._compile_context = SteeredContext(
+            self._step, self._signalling(machine.call), self._signalling(machine.load_global)
+        )
+        self.runtime = interpreter.InterpreterRuntimeCtx(record_history=record_history, debug_log=None)
+        self.runtime._original_callsite = None  # it would keep the caller's frame alive
+        self._running = False
+        self._handlers: dict[str, Callable[..., Any]] = {
+            "BINARY_OP": self._arithmetic,
+            "COMPARE_OP": self._compare,
+            "IS_OP": self._is,
+            "CONTAINS_OP": self._contains,
+            "BINARY_SUBSCR": self._subscript,
+            "STORE_SUBSCR": self._store_subscript,
+            "STORE_ATTR": self._store_attribute,
+            "STORE_DEREF": self._store_cell,
+            "CALL_FUNCTION_EX": self._unpack_arguments,
+            "DICT_MERGE": self._unpack_keywords,
+        }
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        self._running = True
+        try:
+            with interpreter.interpreter_ctx(self._compile_context, self.runtime):
+                yield
+        finally:
+            self._running = False
+            sys.setrecursionlimit(limit)
+
+    @property
+    def stack(self) -> list[Frame]:
+        frames: list[Frame] = self.runtime.frame_stack
+        return frames
+
+    def _signal(self, error: BaseException) -> INTERPRETER_SIGNALS:
+        """Thunder's handlers expect a signal where Python would raise."""
+        self._machine.note_failure(error)
+        self.runtime.curexc = error
+        return _RAISED
+
+    def _signalling(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return fn(*args, **kwargs)
+            except BaseException as error:
+                return self._signal(error)
+
+        return call
+
+    def run(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        code = function.__code__
+        if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            raise UnsupportedError(f"{function.__qualname__} is asynchronous. {USE_DYNAMO}")
+        slots = _local_slots(function, _bind(function, args, kwargs))
+        frame = Frame(code, function.__qualname__, function.__module__, function.__globals__, {}, localsplus=slots)
+        frame.interpreter_stack = _Stack()
+        if not code.co_flags & inspect.CO_GENERATOR:
+            return self._resume(frame)[0]
+        if "RETURN_GENERATOR" in dis.opmap:
+            self._resume(frame)
+        return self._generate(frame)
+
+    def _resume(self, frame: Frame, *sent: Any) -> tuple[Any, INTERPRETER_SIGNALS]:
+        frame.interpreter_stack._stack.extend(sent)
+        result, status = interpreter._run_frame(frame, self._compile_context, self.runtime)
+        if status is _RAISED:
+            error, self.runtime.curexc = self.runtime.curexc, None
+            raise error
+        return result, status
+
+    def _generate(self, frame: Frame) -> Generator[Any, Any, Any]:
+        """Unlike Thunder's own generators, this one takes `throw` and `close`, which `contextmanager` needs."""
+        sent = None
+        while True:
+            result, status = self._resume(frame, sent)
+            if status is INTERPRETER_SIGNALS.RETURN_VALUE:
+                return result
+            try:
+                sent = yield result
+            except BaseException as error:
+                if not self._running:  # collected after the trace has ended
+                    raise
+                sent, frame.thrown = None, error
+
+    def _step(self, instruction: dis.Instruction, /, **state: Any) -> Any:
+        frame = state["frame"]
+        try:
+            if frame.thrown is not None:
+                error, frame.thrown = frame.thrown, None
+                raise error
+            if (ours := self._handlers.get(instruction.opname)) is not None:
+                if ours(instruction, frame.interpreter_stack._stack, frame) is not NotImplemented:
+                    return None
+            if (handler := interpreter._default_opcode_handler_map.get(instruction.opname)) is None:
+                raise UnsupportedError(
+                    f"Thunder's interpreter lacks the instruction {instruction.opname}. {USE_DYNAMO}"
+                )
+            return handler(instruction, **state)
+        except BaseException as error:
+            return self._signal(error)
+
+    # Thunder's handlers for the following would bypass the machine, or reach it by a long way round.
+
+    def _arithmetic(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        in_place, index = divmod(instruction.arg or 0, len(_ARITHMETIC))
+        stack[-2:] = [self._machine.operate("i" * in_place + _ARITHMETIC[index], *stack[-2:])]
+
+    def _compare(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        result = self._machine.operate(_COMPARISONS[instruction.argval].__name__, *stack[-2:])
+        stack[-2:] = [self._machine.call(bool, result) if instruction.argrepr.startswith("bool") else result]
+
+    def _is(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        stack[-2:] = [self._machine.call(operator.is_, *stack[-2:]) != bool(instruction.arg)]
+
+    def _contains(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        stack[-2:] = [self._machine.call(operator.contains, stack[-1], stack[-2]) != bool(instruction.arg)]
+
+    def _subscript(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        stack[-2:] = [self._machine.call(operator.getitem, *stack[-2:])]
+
+    def _store_subscript(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        self._machine.call(operator.setitem, stack[-2], stack[-1], stack[-3])
+        del stack[-3:]
+
+    def _store_attribute(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        self._machine.call(setattr, stack.pop(), instruction.argval, stack.pop())
+
+    def _store_cell(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        index = (instruction.arg or 0) + (0 if "MAKE_CELL" in dis.opmap else frame.code.co_nlocals)
+        self._machine.call(setattr, frame.localsplus[index], "cell_contents", stack.pop())
+
+    def _unpack_arguments(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> Any:
+        position = -2 if (instruction.arg or 0) & 1 else -1
+        stack[position] = self._machine.call(tuple, stack[position])
+        return NotImplemented
+
+    def _unpack_keywords(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
+        more = self._machine.call(dict, stack.pop())
+        keywords = stack[-(instruction.arg or 1)]
+        if repeated := keywords.keys() & more.keys():
+            raise TypeError(f"got multiple values for keyword argument {repeated.pop()!r}")
+        keywords.update(more)

@@ -1,0 +1,353 @@
+"""Turns each read of a value from outside the function into a line of code that checks it on later calls."""
+
+import enum
+import functools
+import math
+import pathlib
+import re
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from thunder_amp._ir import Number, TensorMeta
+
+MISSING: Any = object()
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+
+_EQUAL = {int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo, re.Pattern}
+_SINGLETONS = {
+    type(None),
+    bool,
+    type(...),
+    type(NotImplemented),
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    CodeType,
+}
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `value` can never change, so that comparing it once says all about it."""
+    kind = type(value)
+    if kind is torch.Size:
+        return all(type(size) is int for size in value)
+    if kind in _EQUAL or kind in _SINGLETONS or issubclass(kind, (enum.Enum, pathlib.PurePath)):
+        return True
+    if kind is slice:
+        return is_literal((value.start, value.stop, value.step))
+    if kind in (tuple, frozenset):
+        return all(map(is_literal, value))
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(kind, (numpy.generic, numpy.dtype))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that tells 1 from 1.0 and True, and 0.0 from -0.0, and finds NaN equal to itself."""
+    if type(a) is not type(b):
+        return False
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    return a is b or repr(a) == repr(b) and (a == b or a != a)
+
+
+def same_array(a: Any, b: Any) -> bool:
+    return bool(a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes())
+
+
+def base_container(value: Any) -> Any:
+    """The built-in type that stores the items of `value`."""
+    return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(value, kind))
+
+
+@dataclass
+class Source:
+    """An object that existed before the call, and the variable of the guard code that holds it."""
+
+    variable: str
+    path: str  # how the user would reach it
+    value: Any
+    pinned: bool = False  # checked by identity, not by what was read from it
+    contents_guarded: bool = False
+    items: dict[Hashable, Any] = field(default_factory=dict)  # what has been read already
+    written: set[Hashable] = field(default_factory=set)
+    original: Any = None  # a copy from before the first write
+    attributes: bool = False  # it is a __dict__ or the like, so its keys read as attributes
+
+
+@dataclass(frozen=True)
+class Check:
+    """What it means when a guard fails."""
+
+    text: str
+    about_shape: bool = False
+
+
+class Guards:
+    def __init__(self, symbolize: Callable[[str, int], Any]) -> None:
+        self.lines: list[str] = []
+        self.checks: list[Check] = []
+        self.constants: dict[str, Any] = {"same": same, "same_array": same_array}
+        self.tensor_checks: list[tuple[str, torch.Tensor]] = []
+        self._symbolize = symbolize
+        self._sources: dict[int, Source] = {}
+        self._conditions: set[str] = set()
+        self._bound_symbols: set[str] = set()
+        self._distinct: dict[str, Source] = {}
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, str):
+            return repr(value)
+        label = value.__name__ if issubclass(type(value), (type, FunctionType)) else type(value).__name__
+        name = f"{re.sub(r'[^A-Za-z]', '', label) or 'constant'}_{id(value):x}"
+        self.constants[name] = value
+        return name
+
+    def require(self, condition: str, text: str, *, about_shape: bool = False) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.lines.append(f"if not ({condition}): return failed[{len(self.checks)}]")
+            self.checks.append(Check(text, about_shape))
+
+    def source(self, value: Any) -> Source | None:
+        return self._sources.get(id(value))
+
+    def adopt(self, value: Any, path: str) -> Source:
+        """Know an object that is the same one on every call, such as a class or a module's globals."""
+        if id(value) not in self._sources:
+            self._sources[id(value)] = Source(self.constant(value), path, value, pinned=True)
+        return self._sources[id(value)]
+
+    def alias(self, code: str, value: Any, path: str) -> Source:
+        """Know an object whose type needs no check, such as a `__dict__`."""
+        if (source := self.source(value)) is not None:
+            self.require(f"{code} is {source.variable}", f"{path} is no longer the same object as {source.path}")
+            return source
+        source = self._sources[id(value)] = Source(f"v{len(self._sources)}", path, value)
+        self.lines.append(f"{source.variable} = {code}")
+        return source
+
+    def read(self, code: str, value: Any, path: str, *, pin: bool = False, may_vary: bool = False) -> Any:
+        """Guard that `code` gives `value`, or something that the function cannot tell from it.
+
+        Returns the value, or a symbol for an int that `may_vary` and has been seen to.
+        """
+        kind = type(value)
+        if may_vary and kind is int and isinstance(symbol := self._symbolize(path, value), torch.SymInt):
+            self.require(f"type({code}) is int", f"{path} is no longer an int")
+            self._bind(Number.of(symbol), code, path)
+            return symbol
+        if is_literal(value):
+            self.require(
+                self._equality(code, value), f"{path} is no longer {value!r:.60}", about_shape=may_vary and kind is int
+            )
+        elif issubclass(kind, (type, ModuleType)) or (pin and kind is FunctionType) or _is_builtin(value):
+            self.require(f"{code} is {self.constant(value)}", f"{path} was replaced")
+            self.adopt(value, path).pinned = True
+        elif kind is MethodType:  # made afresh by each look-up
+            self.require(f"type({code}) is {self.constant(kind)}", f"{path} is no longer a method")
+            self.read(f"{code}.__func__", value.__func__, path, pin=True)
+            self.read(f"{code}.__self__", value.__self__, path.rpartition(".")[0] or "self")
+        elif kind is BuiltinFunctionType:  # a method of a built-in object
+            self.require(f"{code}.__name__ == {value.__name__!r}", f"{path} was replaced")
+            self.read(f"{code}.__self__", value.__self__, f"{path}.__self__")
+        else:
+            self._read_object(code, value, path)
+        return value
+
+    def _read_object(self, code: str, value: Any, path: str) -> None:
+        is_new = self.source(value) is None
+        variable = self.alias(code, value, path).variable
+        if not is_new:
+            return
+        if type(value) is FunctionType:  # a lambda made afresh for each call need not compile again
+            condition = f"{variable}.__code__ is {self.constant(value.__code__)}"
+            self.require(
+                f"{condition} and {variable}.__globals__ is {self.constant(value.__globals__)}",
+                f"{path} is another function",
+            )
+        else:
+            self.require(
+                f"type({variable}) is {self.constant(type(value))}", f"{path} is no longer a {type(value).__name__}"
+            )
+
+    def _equality(self, code: str, value: Any) -> str:
+        kind, constant = type(value), self.constant(value)
+        if kind in _SINGLETONS or isinstance(value, enum.Enum):
+            return f"{code} is {constant}"
+        if kind in (int, str, torch.device) or (kind is float and value and not math.isnan(value)):
+            return f"type(x := {code}) is {self.constant(kind)} and x == {constant}"
+        return f"(x := {code}) is {constant} or same(x, {constant})"
+
+    def _bind(self, size: Any, code: str, path: str) -> None:
+        if isinstance(size, Number) and size.symbols == (size.name,) and size.name not in self._bound_symbols:
+            self._bound_symbols.add(size.name)
+            self.lines.append(f"{size.name} = {code}")
+        else:
+            self.require(f"{code} == {size}", f"the sizes of {path} changed", about_shape=True)
+
+    def item(self, container: Any, key: Any) -> Any:
+        """`container[key]` for a dict, or MISSING, without calling a subclass's methods."""
+        value = dict.get(container, key, MISSING)
+        source = self.source(container)
+        if source is None or source.contents_guarded or key in source.written:
+            return value
+        if key in source.items:
+            return source.items[key]
+        self.escape(key)
+        key_code = known.variable if (known := self.source(key)) else self.constant(key)
+        path = _item_path(source, key)
+        exact = type(container) in (dict, OrderedDict)
+        if value is MISSING:
+            found = f"{key_code} in {source.variable}" if exact else f"dict.__contains__({source.variable}, {key_code})"
+            self.require(f"not {found}", f"{path} now exists")
+        elif source.attributes and key in MODULE_MEMBERS and type(value) in (dict, OrderedDict):
+            self.alias(f"{source.variable}[{key_code}]", value, source.path).attributes = True
+        else:
+            code = (
+                f"{source.variable}[{key_code}]"
+                if exact
+                else f"dict.get({source.variable}, {key_code}, {self.constant(MISSING)})"
+            )
+            value = self.read(code, value, path, pin=source.pinned, may_vary=True)
+        source.items[key] = value
+        return value
+
+    def contents(self, source: Source) -> None:
+        """Guard all that a container held before the call."""
+        if source.contents_guarded:
+            return
+        source.contents_guarded = True
+        variable, path, base = source.variable, source.path, base_container(source.value)
+        value = source.value if source.original is None else source.original
+        items = list(base.__iter__(value))
+        changed = f"the items of {path} changed"
+        listed = f"{base.__name__ if base in (list, tuple, dict, set) else self.constant(base)}.__iter__({variable})"
+        if issubclass(base, dict) and all(type(key) is str for key in items):
+            self.require(f"list({listed}) == {items!r}" if items else f"not dict.__len__({variable})", changed)
+        elif all(map(is_literal, items)):
+            self.require(f"same(tuple({listed}), {self.constant(tuple(items))})", changed)
+        else:
+            self.lines.append(f"{variable}_items = list({listed})")
+            self.require(f"len({variable}_items) == {len(items)}", changed)
+            for index, item in enumerate(items):
+                self.read(f"{variable}_items[{index}]", item, f"{path}[{index}]")
+        if issubclass(base, dict):
+            for key in items:
+                key_code = known.variable if (known := self.source(key)) else self.constant(key)
+                code = f"{variable}[{key_code}]" if type(source.value) is base else f"dict.get({variable}, {key_code})"
+                self.read(code, dict.__getitem__(value, key), _item_path(source, key), pin=source.pinned)
+
+    def escape(self, value: Any, *, pin: bool = False, _seen: set[int] | None = None) -> None:
+        """`value` goes to code that we do not watch. Guard all that such code can see of it.
+
+        With `pin`, that code may look at attributes too, so an instance must stay the same one.
+        """
+        kind = type(value)
+        if kind in _EQUAL or kind in _SINGLETONS or issubclass(kind, torch.Tensor):
+            return
+        source = self.source(value)
+        if issubclass(kind, CONTAINERS):
+            seen = set() if _seen is None else _seen
+            if id(value) not in seen:
+                seen.add(id(value))
+                if source is not None:
+                    self.contents(source)
+                for item in list(
+                    dict.values(value) if isinstance(value, dict) else base_container(value).__iter__(value)
+                ):
+                    self.escape(item, pin=pin, _seen=seen)
+        elif source is None:
+            return
+        elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+            if not source.contents_guarded:
+                source.contents_guarded = True
+                self.require(
+                    f"same_array({source.variable}, {self.constant(value.copy())})",
+                    f"the values of {source.path} changed",
+                )
+        elif kind in (bytearray, memoryview) or kind.__module__ == "array":
+            self.require(
+                f"bytes({source.variable}) == {self.constant(bytes(value))}", f"the values of {source.path} changed"
+            )
+        elif pin:
+            self.pin(source)
+
+    def pin(self, source: Source) -> None:
+        if not source.pinned:
+            source.pinned = True
+            self.require(f"{source.variable} is {self.constant(source.value)}", f"{source.path} was replaced")
+
+    def identity_matters(self, value: Any) -> None:
+        """The function could tell whether `value` is the same object as another one."""
+        if (source := self.source(value)) is not None:
+            self._distinct[source.variable] = source
+
+    def tensor(self, real: torch.Tensor, meta: TensorMeta) -> None:
+        """Guard what a trace assumes of a tensor that it computes with."""
+        source = self._sources[id(real)]
+        variable, path = source.variable, source.path
+        self.require(f"{variable}.dtype is {meta.dtype}", f"the dtype of {path} is no longer {meta.dtype}")
+        self.require(f"{variable}.device == {self.constant(meta.device)}", f"{path} is no longer on {meta.device}")
+        self.require(f"{variable}.requires_grad is {real.requires_grad}", f"requires_grad of {path} changed")
+        if real.requires_grad and not isinstance(real, torch.nn.Parameter):
+            self.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
+        if meta.numbers:
+            self.require(f"{variable}.ndim == {len(meta.shape)}", f"the rank of {path} changed", about_shape=True)
+            for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
+                for dim, size in enumerate(sizes):
+                    if (
+                        isinstance(size, Number)
+                        and size.symbols == (size.name,)
+                        and size.name not in self._bound_symbols
+                    ):
+                        self._bind(size, f"{variable}.{method}({dim})", path)
+        self.require(
+            f"{variable}.shape == {meta.shape}",
+            f"the shape of {path} is no longer {list(meta.shape)}",
+            about_shape=True,
+        )
+        self.require(f"{variable}.stride() == {meta.strides}", f"the strides of {path} changed", about_shape=True)
+
+    def finish(self, symbols: list[Number], conditions: str | None) -> None:
+        """Add the checks that span several values."""
+        if conditions:
+            code = re.sub(r"L\['t(\d+)'\]", lambda match: symbols[int(match[1])].name, conditions)
+            self.require(code, f"the sizes no longer satisfy {code:.200}", about_shape=True)
+        written = {type(s.value) for s in self._sources.values() if s.original is not None and not s.pinned}
+        written_attributes = any(s.attributes and s.original is not None for s in self._sources.values())
+        for source in self._sources.values():
+            if type(source.value) in written and (written_attributes or not source.attributes):
+                self._distinct[source.variable] = source
+        if len(self._distinct) > 1:
+            identities = ", ".join(f"id({variable})" for variable in self._distinct)
+            self.require(
+                f"len({{{identities}}}) == {len(self._distinct)}", "objects that were distinct are now the same"
+            )
+
+
+def _item_path(source: Source, key: Any) -> str:
+    if source.attributes:
+        return f"{source.path}.{key}" if source.path else str(key)
+    return f"{source.path}[{key!r}]" if is_literal(key) else f"{source.path}[...]"
+
+
+def _is_builtin(value: Any) -> bool:
+    """A function implemented in C that is the same object at each look-up."""
+    kind = type(value)
+    if kind is BuiltinFunctionType:
+        return (
+            value.__self__ is None
+            or isinstance(value.__self__, ModuleType)
+            or "pybind" in type(value.__self__).__name__
+            or type(value.__self__).__name__ == "PyCapsule"
+        )
+    return kind in (type(list.append), type(list.__len__), functools._lru_cache_wrapper) or issubclass(
+        kind, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+    )

@@ -1,0 +1,260 @@
+"""Makes each call of the interpreted function: by interpreting it, through a lookaside, or natively under guards."""
+
+import builtins
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from thunder_amp._capture.python import containers, polyfills
+from thunder_amp._capture.python.attributes import Attributes, find
+from thunder_amp._capture.python.effects import Effects
+from thunder_amp._capture.python.frames import Frames
+from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards, is_literal
+from thunder_amp._capture.python.native import home, is_interpreted, within
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
+from thunder_amp._ir import Site
+
+_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
+_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_LIBRARIES = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
+# C code in these takes iterables and callbacks, and does nothing else with its arguments that we could not see.
+_ITERATING = (
+    "builtins",
+    "itertools",
+    "collections",
+    "_collections",
+    "functools",
+    "_functools",
+    "math",
+    "_heapq",
+    "_bisect",
+)
+
+
+class Lookasides(Protocol):
+    def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """What to call in place of `fn`, with the same arguments."""
+
+
+class Machine:
+    def __init__(self, guards: Guards, record_history: bool) -> None:
+        self.guards, self.effects = guards, Effects(guards)
+        self.created: dict[int, Any] = {}  # objects made while tracing, by id
+        self.attributes = Attributes(guards, self.effects, self.call, self.created)
+        self.frames = Frames(self, record_history)
+        self.lookasides: list[Lookasides] = []
+        self.failure: BaseException | None = None
+
+    def site(self) -> Site:
+        """The innermost line of the user's own code; failing that, of torch's modules."""
+        for packages in (_LIBRARIES, ("thunder", "thunder_amp")):
+            for frame in reversed(self.frames.stack):
+                if not within(frame.globals.get("__name__", ""), packages):
+                    return Site(filename=frame.code.co_filename, line=frame.positions and frame.positions.lineno)
+        return Site()
+
+    def note_failure(self, error: BaseException) -> None:
+        """The function may catch what we raise. The trace is lost all the same."""
+        if isinstance(error, GuardOnDataDependentSymNode):
+            error = value_needed()
+        if self.failure is None and isinstance(error, UnsupportedError):
+            self.failure = UnsupportedError(f"{self.site()}: {error}")
+            self.failure.__cause__ = error.__cause__
+
+    def load_global(self, namespace: dict[str, Any], name: str) -> Any:
+        if namespace.get("__name__") == "thunder.core.interpreter":  # the helpers of its own handlers
+            return namespace[name] if name in namespace else getattr(builtins, name)
+        self.guards.adopt(namespace, "").attributes = True
+        if (value := self.guards.item(namespace, name)) is not MISSING:
+            return value
+        if not hasattr(builtins, name):
+            raise NameError(f"name {name!r} is not defined")
+        return getattr(builtins, name)
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(fn)
+        if kind is types.MethodType:
+            return self.call(fn.__func__, fn.__self__, *args, **kwargs)
+        if kind in _BOUND and (unbound := _unbound(fn)) is not None:
+            return self.call(unbound, fn.__self__, *args, **kwargs)
+        for lookasides in self.lookasides:
+            if (lookaside := lookasides.find(fn, args)) is not None:
+                return lookaside(*args, **kwargs)
+        if kind is types.FunctionType and is_interpreted(fn):
+            return self.interpret(fn, args, kwargs)
+        if kind in _UNBOUND and args and issubclass(fn.__objclass__, CONTAINERS):
+            return containers.call_method(self, fn, args[0], args[1:], kwargs)
+        if issubclass(kind, type):
+            metaclass_call = self.attributes.special(fn, "__call__")
+            return (
+                self.construct(fn, *args, **kwargs)
+                if metaclass_call is None
+                else self.call(metaclass_call, fn, *args, **kwargs)
+            )
+        if (method := self.attributes.special(fn, "__call__")) is not None:
+            return self.call(method, fn, *args, **kwargs)
+        return self.natively(fn, args, kwargs)
+
+    def interpret(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guards = self.guards
+        source = guards.source(function)
+        if source is not None and not source.contents_guarded:
+            source.contents_guarded = True
+            for index, (name, cell) in enumerate(
+                zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            ):
+                if source.pinned:
+                    guards.adopt(cell, name)
+                else:
+                    guards.alias(f"{source.variable}.__closure__[{index}]", cell, name)
+            for name in ("__defaults__", "__kwdefaults__"):
+                defaults = getattr(function, name)
+                if defaults and not (
+                    source.pinned and is_literal(tuple(defaults.values()) if name != "__defaults__" else defaults)
+                ):
+                    guards.read(f"{source.variable}.{name}", defaults, f"the defaults of {function.__name__}")
+                    if (known := guards.source(defaults)) is not None:
+                        guards.contents(known)
+        return self.frames.run(function, args, kwargs)
+
+    def construct(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        """`type.__call__`."""
+        new, init = find(kind, "__new__")[0], find(kind, "__init__")[0]
+        new = getattr(new, "__func__", new)
+        if (
+            not (is_interpreted(new) or is_interpreted(init))
+            or type(kind).__call__ is not type.__call__
+            and not is_interpreted(type(kind).__call__)
+        ):
+            obj = self.natively(kind, args, kwargs)
+            if new is object.__new__ and init is object.__init__:
+                self.created[id(obj)] = obj
+            return obj
+        if is_interpreted(new):
+            obj = self.call(self.attributes.get(kind, "__new__"), kind, *args, **kwargs)
+        else:
+            obj = self.call(new, kind) if new is object.__new__ else self.call(new, kind, *args, **kwargs)
+        if isinstance(obj, kind) and init is not object.__init__:
+            self.call(self.attributes.get(type(obj), "__init__"), obj, *args, **kwargs)
+        return obj
+
+    def natively(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call code that we cannot look into, having guarded all that it can see."""
+        owner = getattr(fn, "__objclass__", fn)
+        module = home(fn) if type(fn) is types.FunctionType else getattr(owner, "__module__", None) or ""
+        iterating = module in _ITERATING
+        if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
+            args = tuple(self.watched(arg) for arg in args)
+            kwargs = {key: self.watched(arg) for key, arg in kwargs.items()}
+        for value in (fn, *args, *kwargs.values()):
+            self.guards.escape(value, pin=not iterating)
+        return fn(*args, **kwargs)
+
+    def callback(self, fn: Any) -> Callable[..., Any]:
+        """`fn` for native code to call: it is interpreted all the same."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self.call(fn, *args, **kwargs)
+
+        return call
+
+    def watched(self, value: Any) -> Any:
+        """An argument for a built-in such as `zip`, `dict` or `sorted`, made so that we see the Python that it runs."""
+        kind = type(value)
+        if is_literal(value) or issubclass(kind, (torch.Tensor, type)):
+            return value
+        if (
+            self.attributes.special(value, "__iter__") is not None
+            or self.attributes.special(value, "__next__") is not None
+        ):
+            return _Watched(self, value)
+        if self.attributes.special(value, "__getitem__") is not None and not issubclass(kind, CONTAINERS):
+            return _Watched(self, value)
+        if callable(value):
+            return self.callback(value)
+        self._refuse_used_iterator(value)
+        return value
+
+    def _refuse_used_iterator(self, value: Any) -> None:
+        if isinstance(value, Iterator) and (source := self.guards.source(value)) is not None:
+            raise UnsupportedError(
+                f"The iterator {source.path} comes from outside, and its items cannot be guarded. Pass a list. {USE_DYNAMO}"
+            )
+
+    def iterate(self, value: Any) -> Any:
+        """`iter`."""
+        if (method := self.attributes.special(value, "__iter__")) is not None:
+            return self.call(method, value)
+        if find(type(value), "__iter__")[0] is MISSING and self.attributes.special(value, "__getitem__") is not None:
+            return self.call(polyfills.iterate_by_index, value)
+        self._refuse_used_iterator(value)
+        self.reveal(value)
+        return iter(value)
+
+    def advance(self, iterator: Any) -> Any:
+        """`next`."""
+        if (method := self.attributes.special(iterator, "__next__")) is not None:
+            return self.call(method, iterator)
+        self._refuse_used_iterator(iterator)
+        return next(iterator)
+
+    def reveal(self, value: Any) -> None:
+        """Native code reads the items of `value`, but does not look into them."""
+        if not isinstance(value, CONTAINERS):
+            self.guards.escape(value, pin=True)
+        elif (source := self.guards.source(value)) is not None:
+            self.guards.contents(source)
+
+    def operate(self, name: str, left: Any, right: Any) -> Any:
+        """A binary operator or a comparison, named as in the `operator` module."""
+        plain = name[1:] if name.startswith("i") else name
+        reflected = f"__{_REFLECTED.get(name, 'r' + plain)}__"
+        attempts = [(left, f"__{name}__", right), (left, f"__{plain}__", right), (right, reflected, left)][
+            name == plain :
+        ]
+        if name == "ne" and find(type(left), "__ne__")[1] is object and self.attributes.special(left, "__eq__"):
+            return not self.call(bool, self.operate("eq", left, right))
+        changes_container = name != plain and isinstance(left, CONTAINERS) and hasattr(type(left), f"__{name}__")
+        if changes_container or any(self.attributes.special(obj, method) for obj, method, _ in attempts):
+            for obj, method, other in attempts:
+                if (found := self.attributes.of_class(type(obj), method)) is not MISSING:
+                    if (result := self.call(found, obj, other)) is not NotImplemented:
+                        return result
+        for value in (left, right):
+            if not isinstance(value, torch.Tensor):
+                self.guards.escape(value, pin=name in _REFLECTED)
+        return getattr(operator, f"__{name}__")(left, right)
+
+
+class _Watched:
+    """Stands for an iterable or a mapping written in Python while a built-in consumes it."""
+
+    def __init__(self, machine: Machine, value: Any) -> None:
+        self._machine, self._value = machine, value
+        if find(type(value), "keys")[0] is not MISSING:
+            self.keys = lambda: machine.call(list, machine.call(machine.attributes.get(value, "keys")))
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = self._machine.call(polyfills.drive, self._value)
+        return iterator
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._machine.call(operator.getitem, self._value, key)
+
+
+def _unbound(method: Any) -> Any:
+    """The descriptor that a bound C method came from; None for a plain function."""
+    obj = method.__self__
+    if obj is None or isinstance(obj, types.ModuleType):
+        return None
+    for kind in type(obj).__mro__:
+        found = kind.__dict__.get(method.__name__)
+        if type(found) in _UNBOUND and found.__get__(obj) == method:
+            return found
+    return None

@@ -1,0 +1,140 @@
+"""Writes the code that makes a Python value again on each call, with real tensors where tracing had fake ones."""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.effects import Effect
+from thunder_amp._capture.python.guards import CONTAINERS, Guards, base_container, is_literal
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+
+_RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Builder:
+    def __init__(self, guards: Guards, created: dict[int, Any], computed: Callable[[Any], str], prefix: str) -> None:
+        """`computed` gives the code for a tensor or a symbolic number. `created` has the objects made while tracing."""
+        self.lines: list[str] = []
+        self._guards, self._created, self._computed, self._prefix = guards, created, computed, prefix
+        self._built: dict[int, tuple[Any, str]] = {}
+
+    def replay(self, effect: Effect) -> None:
+        arguments = [*map(self.build, effect.args), *(f"{key}={self.build(x)}" for key, x in effect.kwargs.items())]
+        self.lines.append(f"{self._guards.constant(effect.fn)}({', '.join(arguments)})")
+
+    def _assign(self, value: Any, code: str) -> str:
+        variable = f"{self._prefix}{len(self._built)}"
+        self._built[id(value)] = value, variable
+        self.lines.append(f"{variable} = {code}")
+        return variable
+
+    def _items(self, values: Any) -> str:
+        return "".join(f"{self.build(value)}, " for value in values)
+
+    def build(self, value: Any) -> str:
+        guards, kind = self._guards, type(value)
+        if id(value) in self._built:
+            return self._built[id(value)][1]
+        if (source := guards.source(value)) is not None:
+            return source.variable
+        if is_literal(value):
+            return guards.constant(value)
+        if issubclass(kind, _RUN_TIME):
+            variable = self._assign(value, self._computed(value))
+            for name in self._created.get(id(value), (None, ()))[1]:  # attributes that the function put on it
+                self.lines.append(f"setattr({variable}, {name!r}, {self.build(getattr(value, name))})")
+            return variable
+        if issubclass(kind, CONTAINERS):
+            return self._container(value)
+        if (
+            kind is types.FunctionType
+            and value.__closure__ is not None
+            or id(value) in self._created
+            and kind is types.FunctionType
+        ):
+            return self._function(value)
+        if kind is types.CellType:
+            variable = self._assign(value, f"{guards.constant(kind)}()")
+            if value != types.CellType():
+                self.lines.append(f"{variable}.cell_contents = {self.build(value.cell_contents)}")
+            return variable
+        parts = {
+            slice: lambda: (value.start, value.stop, value.step),
+            types.MethodType: lambda: (value.__func__, value.__self__),
+        }
+        if kind in parts:
+            return self._assign(value, f"{guards.constant(kind)}({self._items(parts[kind]())})")
+        if kind is functools.partial:
+            arguments = self._items((value.func, *value.args))
+            return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
+        if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
+            return f"{self.build(value.__self__)}.{value.__name__}"
+        if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+            return self._assign(value, f"{guards.constant(value)}.copy()")
+        if isinstance(value, (Iterator, type({}.values()), type({}.items()), torch.autograd.graph.Node)):
+            raise UnsupportedError(
+                f"A {kind.__name__} object leaves the function. Return a list or a tensor. {USE_DYNAMO}"
+            )
+        if id(value) in self._created or kind is types.SimpleNamespace or self._holds_tensors(value):
+            new = guards.constant(
+                types.SimpleNamespace.__new__ if isinstance(value, types.SimpleNamespace) else object.__new__
+            )
+            return self._state(value, self._assign(value, f"{new}({guards.constant(kind)})"))
+        return guards.constant(value)
+
+    def _holds_tensors(self, value: Any) -> bool:
+        state = getattr(value, "__dict__", None) if not isinstance(value, (type, types.ModuleType)) else None
+        return isinstance(state, dict) and any(isinstance(x, torch._subclasses.FakeTensor) for x in state.values())
+
+    def _container(self, value: Any) -> str:
+        kind, base = type(value), base_container(value)
+        constant = self._guards.constant
+        if base in (tuple, frozenset):
+            items = f"({self._items(base.__iter__(value))})"
+            if kind is tuple:
+                return self._assign(value, items)
+            if kind is torch.Size or hasattr(kind, "n_fields"):  # torch.return_types
+                return self._assign(value, f"{constant(kind)}({items})")
+            return self._state(value, self._assign(value, f"{constant(base)}.__new__({constant(kind)}, {items})"))
+        # Made empty first, since it may hold itself.
+        empty = {list: "[]", dict: "{}", deque: f"{constant(deque)}(maxlen={getattr(value, 'maxlen', None)})"}
+        variable = self._assign(value, empty.get(kind) or f"{constant(kind)}.__new__({constant(kind)})")
+        if issubclass(base, dict):
+            for key, item in list(base.items(value)):
+                self.lines.append(f"{constant(base.__setitem__)}({variable}, {self.build(key)}, {self.build(item)})")
+        elif items := self._items(base.__iter__(value)):
+            self.lines.append(f"{constant(base.update if base is set else base.extend)}({variable}, ({items}))")
+        return self._state(value, variable)
+
+    def _function(self, function: types.FunctionType) -> str:
+        constant = self._guards.constant
+        # A cell may hold the function itself, so the cells are filled once it exists.
+        cells = function.__closure__ or ()
+        unfilled = [cell for cell in cells if self._guards.source(cell) is None and id(cell) not in self._built]
+        for cell in unfilled:
+            self._assign(cell, f"{constant(types.CellType)}()")
+        parts = constant(function.__code__), constant(function.__globals__), "None", self.build(function.__defaults__)
+        variable = self._assign(function, f"{constant(types.FunctionType)}({', '.join(parts)}, ({self._items(cells)}))")
+        self.lines.append(f"{variable}.__kwdefaults__ = {self.build(function.__kwdefaults__)}")
+        for cell in unfilled:
+            if cell != types.CellType():
+                self.lines.append(f"{self.build(cell)}.cell_contents = {self.build(cell.cell_contents)}")
+        return self._state(function, variable)
+
+    def _state(self, value: Any, variable: str) -> str:
+        """Fill in an object's attributes, as unpickling would: past any `__setattr__`."""
+        for kind in type(value).__mro__:
+            for name, slot in vars(kind).items():
+                is_state = "__slots__" in vars(kind) or name == "default_factory"
+                if type(slot) is types.MemberDescriptorType and is_state and hasattr(value, name):
+                    self.lines.append(
+                        f"{self._guards.constant(slot)}.__set__({variable}, {self.build(slot.__get__(value))})"
+                    )
+        if type(value).__dictoffset__ and (state := object.__getattribute__(value, "__dict__")):
+            items = ", ".join(f"{name!r}: {self.build(item)}" for name, item in list(state.items()))
+            self.lines.append(f"object.__getattribute__({variable}, '__dict__').update({{{items}}})")
+        return variable

@@ -1,0 +1,44 @@
+"""What a capture hands to the passes and to the runtime."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_amp._capture.python.guards import Check
+from thunder_amp._capture.tensors.fakes import SizeHistory
+from thunder_amp._ir import Trace
+
+
+class OutputKind(enum.Enum):
+    CONSTANT = enum.auto()  # a tensor that needs no gradient
+    DIFFERENTIABLE = enum.auto()
+    DIFFERENTIABLE_ALIAS = enum.auto()  # it shares memory with an input or with another output
+    NUMBER = enum.auto()
+
+
+@dataclass
+class Capture:
+    # `computation(*inputs)` returns `(outputs, saved)`.
+    forward: Trace
+    # `backward(*saved, *cotangents, *late)` returns a gradient or None for each input. There is a cotangent for each
+    # differentiable output. `late` are the Python objects, such as hooks, that the epilogue makes for it.
+    backward: Trace | None
+    output_kinds: list[OutputKind]
+    # Inputs that are written into under autograd. The trace works on clones, which it returns after its other
+    # outputs, and the epilogue copies back.
+    cloned_inputs: list[int]
+    weights: dict[str, str]  # the inputs whose casts may be cached: name in the trace -> path
+    plain_inputs: bool  # whether the inputs have memory that a compiled kernel can read
+
+    # Lines of Python. The guards see `fn`, `args` and `kwargs` and return `failed[i]` when `checks[i]` fails.
+    guards: list[str]
+    checks: list[Check]
+    input_code: list[str]
+    # The epilogue sees the guards' variables and `out`, fills the list `late`, and returns the function's result.
+    epilogue: list[str]
+    constants: dict[str, Any]
+
+    sizes: SizeHistory
+    symbolic: bool
+    unguarded: list[str]
+    interpreter_log: list[Any]

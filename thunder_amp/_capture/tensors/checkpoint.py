@@ -1,0 +1,67 @@
+"""Activation checkpointing: torch's own recomputation runs while the backward is recorded, and so lands in its trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._ir import Handle, Op, leaves
+
+RandomState = list[torch.Tensor]
+
+
+def get_random_state(gpus: Sequence[torch.device]) -> RandomState:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+
+
+def swap_random_state(gpus: Sequence[torch.device], state: RandomState) -> RandomState:
+    replaced = get_random_state(gpus)
+    torch.set_rng_state(state[0])
+    for gpu, gpu_state in zip(gpus, state[1:], strict=True):
+        torch.cuda.set_rng_state(gpu_state, gpu)
+    return replaced
+
+
+def _draws(ops: Sequence[Op]) -> bool:
+    return any(
+        _draws(op.subsymbols) or op.keep or torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ())
+        for op in ops
+    )
+
+
+def checkpoint(
+    recorder: Recorder, fn: Callable[..., Any], /, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
+) -> Any:
+    """`torch.utils.checkpoint.checkpoint` under a recorder."""
+    tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
+    # The reentrant kind calls backward() on its own. It differs from the other in nothing else but this.
+    if use_reentrant is not False and not any(x.requires_grad for x in args if isinstance(x, torch.Tensor)):
+        with torch.no_grad():
+            return fn(*args)
+    gpus = list({x.device for x in tensors if x.is_cuda})
+    preserve = kwargs.pop("preserve_rng_state", True)
+    first_run: list[Handle | None] = []
+
+    def record_state(target: Callable[..., Any], *state: Handle, keep: bool) -> Handle:
+        output = Handle(recorder.names.numbered("random_state"))
+        recorder.emit(target, (gpus, *state), output, keep=keep)
+        return output
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not first_run:
+            state, start = record_state(get_random_state, keep=False), len(recorder.ops)
+            result = fn(*args, **kwargs)
+            first_run.append(state if preserve and _draws(recorder.ops[start:]) else None)
+            return result
+        if first_run[0] is None:
+            return fn(*args, **kwargs)
+        current = record_state(swap_random_state, first_run[0], keep=True)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            record_state(swap_random_state, current, keep=True)
+
+    args = tuple(map(recorder.fake, args))
+    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

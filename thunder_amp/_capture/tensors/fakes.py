@@ -1,0 +1,157 @@
+"""Fake stand-ins for the tensors that a function reads, with symbols for the sizes that have been seen to vary."""
+
+import contextlib
+import logging
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import LocalSource
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import Names, Number, TensorMeta, Value
+from thunder_amp._state import plain_tensors
+
+# For the path of a tensor or of an int, the sizes that it had when the function was last traced, and which varied.
+SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
+
+
+@dataclass
+class Input:
+    """A tensor that exists before the call."""
+
+    real: torch.Tensor
+    fake: torch.Tensor
+    value: Value
+    path: str
+    edge: torch.autograd.graph.GradientEdge | None  # where its gradient arrives, whatever is written into it later
+    first_grad_fn: Any
+
+    @property
+    def is_weight(self) -> bool:
+        real = self.real
+        return isinstance(real, torch.nn.Parameter) or (real.is_leaf and real.requires_grad)
+
+
+class Fakes:
+    def __init__(self, names: Names, history: SizeHistory, symbolic: bool) -> None:
+        self.shape_env = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
+        self.inputs: dict[int, Input] = {}  # by the id of the real tensor
+        self.symbols: dict[Hashable, torch.SymInt] = {}
+        self.sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = {}
+        self._names, self._history, self._symbolic = names, history, symbolic
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Fake mode, without its log of each op that fails: we retry those, or raise eager's own error."""
+        logger = logging.getLogger(FakeTensor.__module__)
+        logger.addFilter(_drop)
+        try:
+            # Torch's C++ composites cannot take symbolic sizes; their Python twins can.
+            with self.mode, enable_python_dispatcher() if self._symbolic else contextlib.nullcontext():
+                yield
+        finally:
+            logger.removeFilter(_drop)
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, FakeTensor) and value.fake_mode is self.mode
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Fake tensors made in here are not recorded."""
+        with plain_tensors(), self.mode:
+            yield
+
+    def _symbol(self, key: Hashable, size: int) -> Any:
+        # Torch's reasoning about shapes takes every symbol to be at least 2.
+        if size < 2 or not self._symbolic:
+            return size
+        if key not in self.symbols:
+            source = LocalSource(f"size{len(self.symbols)}")
+            symbol = self.shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
+            self.symbols[key] = self.shape_env.create_symintnode(symbol, hint=size, source=source)
+            self._names.taken.add(str(symbol))
+        return self.symbols[key]
+
+    def sizes_at(self, path: str, sizes: tuple[int, ...]) -> list[Any]:
+        """`sizes`, with symbols for those that vary. Sizes that have changed in step share a symbol."""
+        before, varied = self._history.get(path, ((), ()))
+        if len(before) != len(sizes):
+            before, varied = sizes, (False,) * len(sizes)
+        varied = tuple(flag or old != new for flag, old, new in zip(varied, before, sizes, strict=True))
+        self.sizes[path] = sizes, varied
+        return [
+            self._symbol((old, new), new) if flag else new for flag, old, new in zip(varied, before, sizes, strict=True)
+        ]
+
+    def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
+        """Each stride as the product of the sizes inside it, where it is that."""
+        others = self.sizes_at(f"the strides of {path}", real.stride()) if not TensorMeta.of(real).dense else None
+        strides: list[Any] = list(real.stride())
+        product, real_product = 1, 1
+        for dim in sorted(range(real.ndim), key=lambda d: (real.stride(d), real.size(d) != 1, -d)):
+            if real.stride(dim) == real_product:
+                strides[dim] = product
+            elif others is not None:
+                strides[dim] = others[dim]
+            if real.stride(dim) and (real.size(dim) != 1 or real.stride(dim) == real_product):
+                product, real_product = strides[dim] * shape[dim], real.stride(dim) * real.size(dim)
+        return strides
+
+    def add(self, real: torch.Tensor, path: str) -> Input:
+        with plain_tensors():
+            _check_plain(real, path)
+            shape, strides = list(real.shape), list(real.stride())
+            if not isinstance(real, torch.nn.Parameter):
+                shape = self.sizes_at(path, tuple(shape))
+                strides = self._strides(real, shape, path)
+            dtype, device, requires_grad, is_leaf = real.dtype, real.device, real.requires_grad, real.is_leaf
+            name = self._names.like(f"t_{path}")
+            Value(name, TensorMeta.of(real))  # refuses what Thunder cannot hold, before a fake needs that device
+            with self.mode, torch.enable_grad():
+                fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).requires_grad_(requires_grad)
+                if not is_leaf:  # unlike a leaf, it may be written into
+                    fake = torch._C._functions.DelayedError("stands for the caller's graph", 1)(fake)
+                edge = torch.autograd.graph.get_gradient_edge(fake) if requires_grad else None
+            value = Value(name, TensorMeta.of(fake), requires_grad=requires_grad)
+            self.inputs[id(real)] = Input(real, fake, value, path, edge, fake.grad_fn)
+        return self.inputs[id(real)]
+
+    def symbol_numbers(self) -> list[Number]:
+        """The symbols as they were made, whatever tracing has since learnt about them."""
+        nodes = [symbol.node for symbol in self.symbols.values()]
+        return [Number(str(node._expr), (str(node._expr),), node.hint) for node in nodes]
+
+    def conditions(self) -> str | None:
+        """What tracing assumed about the symbols, as code that calls them L['t0'], L['t1'], ..."""
+        return self.shape_env.produce_guards_expression(list(self.symbols.values())) if self.symbols else None
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
+
+
+def _check_plain(tensor: torch.Tensor, path: str) -> None:
+    kind = type(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError(f"{path} is not initialized yet. Call the lazy module once before compiling it.")
+    if kind.__name__ == "DTensor":
+        raise UnsupportedError(
+            f"{path} is sharded. Compile each block that has its own fully_shard, not the model around them: "
+            "model.layers[i] = thunder_amp.jit(model.layers[i])."
+        )
+    overrides = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
+        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        and kind.__torch_function__.__func__ is not torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    )
+    if overrides and kind is not FakeTensor:
+        raise UnsupportedError(
+            f"{path} is a {kind.__name__}, a tensor subclass with ops of its own. Pass a plain tensor."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UnsupportedError(f"{path} is a sparse, nested or quantized tensor. Only dense tensors can be traced.")

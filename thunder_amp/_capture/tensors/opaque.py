@@ -1,0 +1,147 @@
+"""Torch calls that fake tensors cannot follow. Each stays one call in the trace, and autograd differentiates it live."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import Handle, Site, TensorMeta
+from thunder_amp._state import AutocastState, plain_tensors
+
+# Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
+ALWAYS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
+
+
+@dataclass
+class _Call:
+    fn: Callable[..., Any]
+    constants: list[Any]  # the flat arguments, with None for the tensors
+    slots: list[int]
+    spec: pytree.TreeSpec
+    autocast: AutocastState
+    needs_grad: list[bool]
+    site: Site
+    results: Sequence[TensorMeta] = ()
+
+    def evaluate(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
+        arguments = list(self.constants)
+        inputs = [x.detach().requires_grad_() if flag else x for x, flag in zip(tensors, self.needs_grad, strict=True)]
+        for slot, tensor in zip(self.slots, inputs, strict=True):
+            arguments[slot] = tensor
+        args, kwargs = pytree.tree_unflatten(arguments, self.spec)
+        with self.autocast.applied(), torch.set_grad_enabled(any(self.needs_grad)):
+            return inputs, self.fn(*args, **kwargs)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Tape, list[torch.Tensor]]:
+        # Hooks of an enclosing checkpoint would count what this graph saves as their own.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _unpack):
+            inputs, result = self.evaluate(tensors)
+        outputs = [x for x in pytree.tree_leaves(result) if x is not None]
+        if [(tuple(x.shape), x.dtype) for x in outputs] != [(meta.shape, meta.dtype) for meta in self.results]:
+            raise UnsupportedError(
+                f"{self.site}: the shape of {self.site.call}'s result depends on tensor values. {USE_DYNAMO}"
+            )
+        return (inputs, outputs), [x.detach() for x in outputs]
+
+    def backward(self, tape: Tape, *cotangents: torch.Tensor | None) -> Sequence[torch.Tensor]:
+        inputs = [x for x, flag in zip(tape[0], self.needs_grad, strict=True) if flag]
+        pairs = [(y, g) for y, g in zip(tape[1], cotangents, strict=True) if g is not None and y.requires_grad]
+        outputs, cotangents = [y for y, _ in pairs], tuple(g for _, g in pairs)
+        grads = torch.autograd.grad(outputs, inputs, cotangents, retain_graph=True, materialize_grads=True)  # type: ignore[arg-type]
+        return [g.contiguous() for g in grads]
+
+
+def _unpack(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _empty(recorder: Recorder, metas: Sequence[TensorMeta]) -> list[torch.Tensor]:
+    with recorder.fakes.scratch():
+        return [torch.empty_strided(*m.evaluate({}), dtype=m.dtype, device=m.device) for m in metas]
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recorder: Recorder, call: _Call, differentiable: list[bool], *fakes: torch.Tensor) -> Any:
+        outputs = _empty(recorder, call.results)
+        ctx.recorder, ctx.call, ctx.tape, ctx.fakes = recorder, call, Handle(recorder.names.numbered("tape")), fakes
+        ctx.name = recorder.names.like(f"opaque_{call.site.call}")
+        recorder.emit(call.forward, fakes, (ctx.tape, [recorder.define(x) for x in outputs]), name=ctx.name, keep=True)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for x, flag in zip(outputs, differentiable, strict=True) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        recorder, call = ctx.recorder, ctx.call
+        with recorder.fakes.scratch():
+            grads = [x.new_empty(x.shape) if flag else None for x, flag in zip(ctx.fakes, call.needs_grad, strict=True)]
+            output = [recorder.define(x) for x in grads if x is not None]
+        recorder.emit(call.backward, (ctx.tape, *cotangents), output, name=recorder.names.like(f"{ctx.name}_backward"))
+        return None, None, None, *grads
+
+
+def _sample(recorder: Recorder, fake: torch.Tensor) -> torch.Tensor:
+    """A real tensor like `fake`: the caller's own values where it is an input."""
+    shape, strides = [int(size) for size in fake.shape], [int(stride) for stride in fake.stride()]
+    for source in recorder.fakes.inputs.values():
+        if source.fake is fake:
+            return source.real.detach().clone()
+    sample = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+    sample.untyped_storage().fill_(0)
+    return sample
+
+
+def record(
+    recorder: Recorder,
+    name: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    cause: Exception | None,
+) -> Any:
+    """Record `fn` as one call. A trial on real tensors gives its results' shapes, or eager's own error."""
+    flat, spec = pytree.tree_flatten((list(args), kwargs))
+    slots = [slot for slot, x in enumerate(flat) if isinstance(x, torch.Tensor)]
+    fakes = [flat[slot] for slot in slots]
+    needs_grad = [torch.is_grad_enabled() and x.requires_grad for x in fakes]
+    value_dependent = UnsupportedError(
+        f"{name} needs the values of a tensor, which are not known while tracing; so does any control flow that "
+        f"depends on them. {USE_DYNAMO}"
+    )
+    autocast = replace(AutocastState.read(), cache_enabled=False)
+    gpus = {x.device for x in fakes if x.is_cuda}
+    with plain_tensors(), torch.random.fork_rng(gpus):
+        try:
+            constants = [
+                None if isinstance(x, torch.Tensor) else int(x) if isinstance(x, torch.SymInt) else x for x in flat
+            ]
+            samples = [_sample(recorder, x) for x in fakes]
+        except GuardOnDataDependentSymNode:
+            raise value_dependent from cause
+        call = _Call(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
+        versions = [x._version for x in samples]
+        try:
+            _, result = call.evaluate(samples)
+        except Exception as error:
+            # If the fakes stumbled over values, this may be the fault of the made-up ones.
+            if isinstance(cause, GuardOnDataDependentSymNode):
+                raise value_dependent from error
+            raise error from None
+        results, result_spec = pytree.tree_flatten(result)
+        if versions != [x._version for x in samples] or not all(
+            x is None or isinstance(x, torch.Tensor) for x in results
+        ):
+            raise value_dependent from cause
+        tensors = [x for x in results if x is not None]
+        call.results = [TensorMeta.of(x) for x in tensors]
+        differentiable = [x.requires_grad for x in tensors]
+    outputs = iter(_Recorded.apply(recorder, call, differentiable, *fakes))
+    return pytree.tree_unflatten([None if x is None else next(outputs) for x in results], result_spec)

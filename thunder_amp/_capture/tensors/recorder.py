@@ -1,0 +1,169 @@
+"""Writes down each ATen op that reaches the bottom of the dispatcher, below autocast and autograd."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from thunder_amp._capture.tensors.fakes import Fakes, Input
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves
+
+aten = torch.ops.aten
+
+_BOOKKEEPING = ("prim", "profiler")
+# In training these update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+_AS_VIEW = {aten.squeeze_: aten.squeeze, aten.unsqueeze_: aten.unsqueeze, aten.t_: aten.t}
+_AS_VIEW |= {aten.transpose_: aten.transpose, aten.as_strided_: aten.as_strided, aten.detach_: aten.detach}
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def _written(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if operator in _BATCH_NORMS:
+        written = args[3:5] if args[5] else []
+    else:
+        written = [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(operator._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    return [x for x in leaves(written) if isinstance(x, torch.Tensor)]
+
+
+def _is_cast(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+    if operator is not aten._to_copy.default or not isinstance(args[0], torch.Tensor):
+        return False
+    same_layout = kwargs.get("memory_format") in (None, torch.preserve_format) and not kwargs.get("pin_memory")
+    return same_layout and result.device == args[0].device and result.dtype != args[0].dtype
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, fakes: Fakes, names: Names, input_for: Callable[[torch.Tensor], Input]) -> None:
+        super().__init__()
+        self.fakes, self.names = fakes, names
+        self.ops: list[Op] = []
+        self.site: Callable[[], Site] = Site
+        self._input_for = input_for
+        # Holding each fake keeps its id from being reused.
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}
+        self._defined_symbols: set[str] = set()
+
+    def fake(self, value: Any) -> Any:
+        """The stand-in for a real tensor; any other value as it is."""
+        if not isinstance(value, torch.Tensor) or self.fakes.owns(value):
+            return value
+        if torch._C._functorch.is_functorch_wrapped_tensor(value):
+            return value
+        source = self._input_for(value)
+        self._values.setdefault(id(source.fake), (source.fake, source.value))
+        return source.fake
+
+    def name_of(self, value: Any) -> Any:
+        """What stands for `value` in the trace."""
+        if not isinstance(value, torch.Tensor):
+            return Number.of(value)
+        fake = self.fake(value)
+        if id(fake) not in self._values:
+            raise UnsupportedError(f"A tensor was made in a way that torch's dispatcher does not show. {USE_DYNAMO}")
+        return self._values[id(fake)][1]
+
+    def define(self, value: Any) -> Any:
+        """Give a name to the result of an op."""
+        if not isinstance(value, torch.Tensor):
+            number = Number.of(value)
+            is_new = isinstance(number, Number) and number.example is None and number.symbols == (number.name,)
+            return number if is_new and self._define_symbol(number) else None
+        named = Value(self.names.numbered(), TensorMeta.of(value))
+        self._values[id(value)] = value, named
+        return named
+
+    def _define_symbol(self, number: Number) -> bool:
+        is_new = number.name not in self._defined_symbols
+        self._defined_symbols.add(number.name)
+        self.names.taken.add(number.name)
+        return is_new
+
+    def emit(self, target: Callable[..., Any], args: Sequence[Any], output: Any, **more: Any) -> None:
+        """Record a call of something other than an operator."""
+        with torch._C.DisableTorchFunction():
+            self.ops.append(Op.call(target, map_leaves(self.name_of, args), output, site=self.site(), **more))
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[Op]]:
+        """Record into a new list for a while."""
+        outer, self.ops = self.ops, []
+        try:
+            yield self.ops
+        finally:
+            self.ops = outer
+
+    def __torch_dispatch__(
+        self, operator: torch._ops.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            if operator.namespace in _BOOKKEEPING:
+                return operator(*args, **(kwargs or {}))
+            return self._record(operator, args, kwargs or {})
+
+    def _record(self, operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if operator is aten.lift_fresh.default and not self.fakes.owns(args[0]):  # torch.tensor([...])
+            result = operator(args[0])
+            self.ops.append(
+                Op.call(aten.clone.default, (self.name_of(args[0]),), self.define(result), site=self.site())
+            )
+            return result
+        args, kwargs = map_leaves(self.fake, (args, kwargs))
+        named_args, named_kwargs = map_leaves(self.name_of, (args, kwargs))
+        sources = {_storage(x): self.name_of(x).name for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        written = _written(operator, args, kwargs)
+        mutates = tuple(self.name_of(x).name for x in written)
+        before = [self.name_of(x).meta for x in written]
+
+        result = operator(*args, **kwargs)
+
+        if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
+            self._values[id(result)] = result, named_args[0]
+            return result
+        if any(TensorMeta.of(x) != meta for x, meta in zip(written, before, strict=True)):
+            self._refuse_reshaped_inputs(operator, written)
+        if operator.overloadpacket in _AS_VIEW:
+            operator, mutates = getattr(_AS_VIEW[operator.overloadpacket], operator._overloadname), ()
+        output = map_leaves(self.define, result)
+        has_effect = torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace not in ("aten", "prims")
+        if has_effect and "attention" in operator.__name__:  # random only with dropout, and then its result is used
+            has_effect = False
+        keep = has_effect or (result is None and not mutates)
+        views = {
+            named.name: sources[_storage(x)]
+            for x, named in zip(leaves(result), leaves(output), strict=True)
+            if isinstance(x, torch.Tensor) and _storage(x) in sources
+        }
+        if _is_cast(operator, args, kwargs, result):
+            op = Op.cast(named_args[0], output, site=self.site())
+        else:
+            op = Op.call(
+                operator, named_args, output, named_kwargs, site=self.site(), mutates=mutates, views=views, keep=keep
+            )
+        if op.outputs or op.keep or op.mutates:
+            self.ops.append(op)
+        self._read_new_sizes(op)
+        return result
+
+    def _refuse_reshaped_inputs(self, operator: torch._ops.OpOverload, written: list[torch.Tensor]) -> None:
+        for source in self.fakes.inputs.values():
+            if any(x is source.fake for x in written):
+                raise UnsupportedError(f"{operator} changes the shape of {source.path} in place. {USE_DYNAMO}")
+
+    def _read_new_sizes(self, op: Op) -> None:
+        """Sizes that depend on tensor values, such as that of `nonzero`, are read off the result."""
+        for value in op.outputs:
+            for dim, size in enumerate(value.meta.shape if isinstance(value, Value) else ()):
+                is_symbol = isinstance(size, Number) and size.example is None and size.symbols == (size.name,)
+                if is_symbol and self._define_symbol(size):
+                    self.ops.append(Op.call(torch.Tensor.size, (value, dim), size, name="size_of", site=op.site))

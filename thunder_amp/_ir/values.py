@@ -1,0 +1,177 @@
+"""What the names in a trace stand for: tensors, sizes that vary from call to call, and Python objects."""
+
+import keyword
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from thunder.core import devices, dtypes
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.trace import TraceCtx, tracectx
+from torch.utils._sympy.printers import PythonPrinter
+
+from thunder_amp._errors import UnsupportedError
+
+# What the code of a Number may call. These take ints as well as SymInts.
+SIZE_FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Sizes that depend on tensor values have no example; this stands in where only an estimate is needed.
+_UNKNOWN_SIZE = 64
+
+
+class Handle(Proxy):
+    """A Python object that one op hands to another, such as the state of a random generator."""
+
+    def __init__(self, name: str) -> None:
+        with tracectx(TraceCtx()):
+            super().__init__(name)
+
+    def type_string(self) -> str:
+        return "object"
+
+
+class Number(Proxy):
+    """A number known only at run time. Its name is Python code over `symbols`, such as `4 * s0`."""
+
+    def __init__(self, code: str, symbols: tuple[str, ...], example: Any = None) -> None:
+        with tracectx(TraceCtx()):
+            super().__init__(code)
+        self.symbols = symbols
+        self.example = example  # None if it depends on tensor values
+
+    @staticmethod
+    def of(value: Any) -> Any:
+        """A Number for a symbolic value; any other value as it is."""
+        if not isinstance(value, _SYMBOLIC):
+            return value
+        node = value.node
+        if not node.expr.free_symbols:
+            return node.pytype(node.expr)
+        symbols = tuple(sorted(symbol.name for symbol in node.expr.free_symbols))
+        return Number(PythonPrinter().doprint(node.expr), symbols, node.hint)
+
+    def evaluate(self, symbols: Mapping[str, Any]) -> Any:
+        return eval(self.name, SIZE_FUNCTIONS, symbols)
+
+    def type_string(self) -> str:
+        return "number"
+
+    def __repr__(self) -> str:
+        return str(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Number) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+Size = int | Number
+
+
+def _example(size: Size) -> int:
+    return size if isinstance(size, int) else _UNKNOWN_SIZE if size.example is None else size.example
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """A tensor without its data, as eager would lay it out."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    strided: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorMeta":
+        strided = tensor.layout is torch.strided
+        strides = tuple(map(Number.of, tensor.stride())) if strided else ()
+        return cls(tuple(map(Number.of, tensor.shape)), strides, tensor.dtype, tensor.device, strided)
+
+    def to(self, dtype: torch.dtype) -> "TensorMeta":
+        return replace(self, dtype=dtype)
+
+    @property
+    def numbers(self) -> list[Number]:
+        return [size for size in (*self.shape, *self.strides) if isinstance(size, Number)]
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return tuple(map(_example, self.shape))
+
+    @property
+    def numel(self) -> int:
+        """For varying sizes, that of the call that was traced."""
+        return math.prod(self.example_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def dense(self) -> bool:
+        """Whether the elements fill a block of memory without gaps or overlaps."""
+        expected = 1
+        for stride, size in sorted(zip(map(_example, self.strides), self.example_shape, strict=False)):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return self.strided
+
+    def evaluate(self, symbols: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        """The shape and the strides, given the symbols' values."""
+        shape, strides = (
+            [size.evaluate(symbols) if isinstance(size, Number) else size for size in sizes]
+            for sizes in (self.shape, self.strides)
+        )
+        return shape, strides
+
+
+class Value(TensorProxy):
+    """A tensor in a trace."""
+
+    def __init__(self, name: str, meta: TensorMeta, *, requires_grad: bool = False) -> None:
+        try:
+            device, dtype = devices.to_device(meta.device), dtypes.to_dtype(meta.dtype)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise UnsupportedError(
+                f"Thunder's traces cannot hold a {meta.dtype} tensor on {meta.device}: they know the devices cpu, cuda "
+                "and meta, and torch's usual dtypes. Run this part without thunder_amp."
+            ) from error
+        with tracectx(TraceCtx()):
+            super().__init__(name, shape=meta.example_shape, device=device, dtype=dtype, requires_grad=requires_grad)
+        self.meta = meta
+
+    def type_string(self) -> str:
+        return f"{self.device.device_str()} {self.dtype.shortname()}{list(self.meta.shape)}"
+
+
+Named = Value | Number | Handle
+
+
+class Names:
+    """Hands out the names of one compilation, forward and backward."""
+
+    def __init__(self) -> None:
+        self.taken: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def numbered(self, prefix: str = "t") -> str:
+        while (name := f"{prefix}{self._counts[prefix]}") in self.taken:
+            self._counts[prefix] += 1
+        self.taken.add(name)
+        return name
+
+    def like(self, text: str) -> str:
+        """A free name that reads like `text`."""
+        name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+        if name in self.taken or keyword.iskeyword(name):
+            return self.numbered(f"{name}_")
+        self.taken.add(name)
+        return name

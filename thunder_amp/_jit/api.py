@@ -1,0 +1,54 @@
+"""The ways in: `thunder_amp.jit`, `install()`, and `thunder.jit` with our transform."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from thunder_amp._jit.compiler import Compiler
+from thunder_amp._jit.function import wrap
+from thunder_amp._jit.module import compile_module
+from thunder_amp._jit.options import Options
+from thunder_amp._patches.entry import route_jit, stock_jit
+from thunder_amp._transforms.autocast import AutocastTransform
+
+Compilable = TypeVar("Compilable", bound=Callable[..., Any])
+
+_installed = False
+
+
+def jit(fn: Compilable, /, **options: Any) -> Compilable:
+    """Compile a function or a module, so that under `torch.autocast` it casts as eager does and fuses the casts.
+
+    It takes the options of `thunder.jit`, and:
+
+    - `weight_cache`: `"auto"`, `"region"` or `"always"`; how long the low-precision copy of a weight is kept.
+    - `policy`: a `Policy` that overrides the dtype of some modules or ops.
+    - `max_compilations`: how often to compile for new shapes before running them eagerly; 8 by default.
+    """
+    if isinstance(fn, torch.nn.Module):
+        return cast(Compilable, compile_module(fn, options))
+    if not callable(fn):
+        raise TypeError(f"jit() takes a function or a module, not {type(fn).__name__}")
+    compiler = Compiler(Options.parse(fn, options), getattr(fn, "__name__", type(fn).__name__))
+    return cast(Compilable, wrap(compiler, fn, lambda: fn))
+
+
+def install() -> None:
+    """From now on, `thunder.jit` does what `thunder_amp.jit` does. Functions compiled earlier stay as they are."""
+    global _installed
+    _installed = True
+
+
+def uninstall() -> None:
+    """Undo `install()`. Functions compiled in between stay as they are."""
+    global _installed
+    _installed = False
+
+
+def _route(fn: Any, /, **options: Any) -> Any:
+    ours = _installed or any(isinstance(transform, AutocastTransform) for transform in options.get("transforms") or ())
+    return (jit if ours else stock_jit)(fn, **options)
+
+
+route_jit(_route)

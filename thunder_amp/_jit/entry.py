@@ -1,0 +1,78 @@
+"""One compilation of a function, as one generated Python function: the guards, the computation, the epilogue."""
+
+import linecache
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from thunder.core.trace import TraceCtx, TraceProvenance
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+from thunder_amp._capture import Capture, Check
+from thunder_amp._jit.options import Options
+from thunder_amp._jit.pipeline import Pipeline
+from thunder_amp._jit.program import Program
+
+
+class _Code(TraceCtx):
+    """Generated Python where Thunder expects a prologue or an epilogue trace."""
+
+    def __init__(self, made_by: str, signature: str, lines: Sequence[str]) -> None:
+        super().__init__()
+        self.set_provenance(TraceProvenance(made_by))
+        self._text = "\n".join([str(self._provenance), f"def {signature}:", *(f"  {line}" for line in lines)])
+
+    def python(self, **_: Any) -> str:
+        return self._text
+
+
+class Entry:
+    """`call(fn, args, kwargs, stats)` returns the function's result, or the Check that failed.
+
+    Without `stats` it only checks, and returns None if all is well.
+    """
+
+    call: Callable[..., Any]
+
+    def __init__(
+        self, capture: Capture, options: Options, modes: tuple[Hashable, ...], grad_enabled: bool, cause: Check | None
+    ) -> None:
+        self.modes, self.cause = modes, cause
+        self.symbolic, self.interpreter_log = capture.symbolic, capture.interpreter_log
+        inputs = "".join(f"{code}, " for code in capture.input_code)
+        self.prologue = _Code(
+            "Capture of the guards", "prologue(fn, args, kwargs)", [*capture.guards, f"return ({inputs})"]
+        )
+        self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
+        self.program = program = Program(capture, Pipeline(capture, options, self.prologue, self.epilogue))
+        if program.has_backward:
+            compute = ["late = []", f"out = compute(late, {inputs})"]
+        else:
+            compute = [f"out = compute({inputs})[0]"]
+        lines = [
+            "def call(fn, args, kwargs, stats):",
+            "  try:",
+            *(f"    {line}" for line in capture.guards),
+            "  except Exception:",
+            "    return failed[-1]",
+            "  if stats is None: return None",
+            "  stats.calls += 1",
+            "  stats.last_entry = entry()",
+            *(f"  {line}" for line in (*compute, *capture.epilogue)),
+        ]
+        namespace = {
+            **SYMPY_INTERP,
+            **capture.constants,
+            "failed": [*capture.checks, Check("something that the function read is gone")],
+            "entry": weakref.ref(self),
+            "compute": program.compute_with_grad
+            if program.has_backward
+            else program.compute_without_grad
+            if grad_enabled
+            else program.compute,
+        }
+        filename, source = f"<thunder_amp call {id(self):x}>", "\n".join(lines)
+        exec(compile(source, filename, "exec"), namespace)
+        self.call = namespace.pop("call")
+        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+        weakref.finalize(self, linecache.cache.pop, filename, None)

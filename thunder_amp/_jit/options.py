@@ -1,0 +1,83 @@
+"""The options of `jit`, checked when it is called rather than at the first compilation."""
+
+import difflib
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import thunder
+from thunder.common import CompileData
+from thunder.core.options import CACHE_OPTIONS
+from thunder.core.transform_common import Transform
+
+from thunder_amp._cache import Lifetime
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._policy import Overrides
+from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp.executors._backend import Backend
+from thunder_amp.executors._selection import choose, thunder_executor
+
+# Thunder's switches for passes that do not run here. They are accepted, so that a call of thunder.jit keeps working.
+_WITHOUT_EFFECT = (
+    "skip_inplace_alias_updates",
+    "disable_inplace_copy_check",
+    "fusion_type",
+    "auto_recompute_intermediates",
+)
+_OURS = ("weight_cache", "policy", "max_compilations")
+_THUNDERS = ("executors", "transforms", "cache", "sharp_edges", "disable_torch_autograd", "debug_options", "langctx")
+
+
+@dataclass(frozen=True)
+class Options:
+    given: Mapping[str, Any]  # as the user wrote them, for copies and pickles
+    backends: Sequence[Backend]
+    transforms: Sequence[Transform]
+    weight_cache: Lifetime
+    policy: Overrides | None
+    max_compilations: int
+    symbolic: bool
+    data: CompileData
+
+    @classmethod
+    def parse(cls, fn: Any, given: Mapping[str, Any]) -> "Options":
+        for name in given:
+            if name not in (*_OURS, *_THUNDERS, *_WITHOUT_EFFECT) and not name.startswith("nv_"):
+                near = difflib.get_close_matches(name, (*_OURS, *_THUNDERS), n=1)
+                raise TypeError(f"jit() has no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        lifetime, limit = given.get("weight_cache", "auto"), given.get("max_compilations", 8)
+        if lifetime not in typing.get_args(Lifetime):
+            raise ValueError(f"weight_cache must be one of {typing.get_args(Lifetime)}, not {lifetime!r}")
+        if type(limit) is not int or limit < 1:
+            raise ValueError(f"max_compilations must be a positive int, not {limit!r}")
+        backends = choose(given.get("executors"))
+        data = CompileData(
+            fn=fn,
+            langctx=given.get("langctx"),
+            executors_list=(*(thunder_executor(backend.name) for backend in backends), *thunder.get_always_executors()),
+            cache_option=given.get("cache"),
+            sharp_edges=given.get("sharp_edges"),
+            using_jit=True,
+            disable_preprocessing=True,
+            disable_torch_autograd_support=given.get("disable_torch_autograd", False),
+            compile_options={name: value for name, value in given.items() if name not in _THUNDERS},
+            debug_options=given.get("debug_options"),
+        )
+        data.transforms = _transforms(given.get("transforms") or ())
+        symbolic = given.get("cache") is None or data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+        return cls(dict(given), backends, data.transforms, lifetime, given.get("policy"), limit, symbolic, data)
+
+
+def _transforms(given: Sequence[Any]) -> list[Transform]:
+    """Ours first and once, since the others should see the casts."""
+    for transform in given:
+        if not isinstance(transform, Transform):
+            raise TypeError(f"transforms must hold instances of thunder.Transform, not {transform!r}")
+        if type(transform).transform_module is not Transform.transform_module:
+            raise UnsupportedError(
+                f"{type(transform).__name__} changes a ThunderModule's parameters, and a module compiled by "
+                "thunder_amp shares the original's. Change the module itself before compiling it."
+            )
+    ours = [transform for transform in given if isinstance(transform, AutocastTransform)] or [AutocastTransform()]
+    return [ours[0], *(transform for transform in given if not isinstance(transform, AutocastTransform))]

@@ -1,0 +1,151 @@
+"""Runs a compiled forward, and joins it and its backward to torch's autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_amp._cache import is_out_of_memory, release_memory
+from thunder_amp._capture import Capture, OutputKind
+from thunder_amp._compiling import compiling
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import TensorMeta, Value
+from thunder_amp._jit.pipeline import Pipeline, Steps
+
+_NoAutocast = torch._C._DisableAutocast
+_set_grad_enabled = torch._C._set_grad_enabled
+
+
+def _layout(meta: TensorMeta) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Gives a cotangent the layout that the backward was traced with."""
+    strides = [getattr(stride, "example", stride) or 0 for stride in meta.strides]
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    if order == sorted(order):
+        return torch.Tensor.contiguous
+    back = [order.index(dim) for dim in range(len(order))]
+    return lambda x: x.permute(order).contiguous().permute(back)
+
+
+class Program:
+    def __init__(self, capture: Capture, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._forward = pipeline.forward.to_function()
+        self._cloned = capture.cloned_inputs
+        # A retry must not repeat a write.
+        self._may_retry = bool(pipeline.cache_lookups) and not pipeline.writes_inputs
+        kinds = capture.output_kinds
+        self._constant = [index for index, kind in enumerate(kinds) if kind is OutputKind.CONSTANT]
+        # Autograd forbids writes into a view that a Function returns. That is right only if memory is really shared.
+        self._to_detach = [
+            i for i, kind in enumerate(kinds) if kind in (OutputKind.CONSTANT, OutputKind.DIFFERENTIABLE)
+        ]
+        self._differentiable = [
+            i for i, kind in enumerate(kinds) if kind not in (OutputKind.CONSTANT, OutputKind.NUMBER)
+        ]
+        self._saves_objects = not all(isinstance(x, Value) for x in pipeline.saved)
+        positions = {x.name: index for index, x in enumerate(capture.forward.args)}
+        self._lookups = [(op.target, [positions[x.name] for x in op.args]) for op in pipeline.cache_lookups]
+        self._backwards: dict[tuple[bool, ...], tuple[Steps, Callable[..., Any]]] = {}
+        self._last_pattern = (True,) * len(self._differentiable)
+        self.has_backward = capture.backward is not None
+        if self.has_backward:
+            self._layouts = [_layout(x.meta) for x in pipeline.cotangents(len(self._differentiable))]
+
+    @property
+    def forward_traces(self) -> list[Any]:
+        return self._pipeline.forward
+
+    @property
+    def backward_traces(self) -> list[Any]:
+        """Those of the last backward that ran; before any has, those for gradients of all outputs."""
+        return self._backward(self._last_pattern)[0] if self.has_backward else []
+
+    def _backward(self, present: tuple[bool, ...]) -> tuple[Steps, Callable[..., Any]]:
+        if present not in self._backwards:
+            with compiling("preparing the backward"):
+                steps = self._pipeline.backward(present)
+                self._backwards.setdefault(present, (steps, steps.to_function()))
+        return self._backwards[present]
+
+    def compute(self, *inputs: Any) -> Any:
+        """The forward trace's results. Grad mode must be off."""
+        if self._cloned:
+            inputs = self._clone(inputs)
+        with _NoAutocast():
+            try:
+                return self._forward(*inputs)
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and release_memory() and self._may_retry):
+                    raise
+            return self._forward(*inputs)
+
+    def compute_without_grad(self, *inputs: Any) -> Any:
+        _set_grad_enabled(False)
+        try:
+            return self.compute(*inputs)
+        finally:
+            _set_grad_enabled(True)
+
+    def compute_with_grad(self, late: list[Any], *inputs: Any) -> Any:
+        # The function may have switched grad mode on inside a caller's no_grad.
+        with torch.enable_grad():
+            return ThunderFunction.apply(self, late, *inputs)
+
+    def _clone(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        result = list(inputs)
+        for index in self._cloned:
+            x = inputs[index]
+            if sum(isinstance(y, torch.Tensor) and torch._C._is_alias_of(x, y) for y in inputs) > 1:
+                raise UnsupportedError(
+                    f"The function writes into a tensor that needs a gradient and shares memory with another of its "
+                    f"inputs. Pass a clone. {USE_DYNAMO}"
+                )
+            result[index] = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+        return tuple(result)
+
+    def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        outputs, saved = self.compute(*inputs)
+        outputs = list(outputs)
+        for index in self._to_detach:
+            outputs[index] = outputs[index].detach()
+        ctx.mark_non_differentiable(*(outputs[index] for index in self._constant))
+        ctx.set_materialize_grads(False)
+        ctx.objects = (
+            {i: x for i, x in enumerate(saved) if not isinstance(x, torch.Tensor)} if self._saves_objects else {}
+        )
+        ctx.save_for_backward(*(None if i in ctx.objects else x for i, x in enumerate(saved)) if ctx.objects else saved)
+        ctx.weights = [(lookup, [inputs[position] for position in positions]) for lookup, positions in self._lookups]
+        return tuple(outputs)
+
+    def backward(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "A double backward (create_graph=True) cannot pass through a compiled function. Call "
+                "torch.autograd.grad inside the function, where it is traced, or run this part without thunder_amp."
+            )
+        inputs = list(ctx.saved_tensors)
+        for index, value in ctx.objects.items():
+            inputs[index] = value
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
+            ctx.objects = {}
+        for lookup, weights in ctx.weights:
+            lookup.before_backward(weights)
+        cotangents = [grads[index] for index in self._differentiable]
+        self._last_pattern = present = tuple([x is not None for x in cotangents])
+        inputs += [None if x is None else lay_out(x) for x, lay_out in zip(cotangents, self._layouts, strict=True)]
+        inputs += ctx.late
+        with _NoAutocast():
+            results: tuple[torch.Tensor | None, ...] = self._backward(present)[1](inputs)
+        return results
+
+
+class ThunderFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, late: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        ctx.program, ctx.late = program, late
+        return program.forward(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *ctx.program.backward(ctx, grads)

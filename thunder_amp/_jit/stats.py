@@ -1,0 +1,44 @@
+"""What `thunder.last_traces`, `cache_hits` and their like read."""
+
+from collections import defaultdict
+from typing import Any
+
+from thunder_amp._jit.entry import Entry
+
+
+class Stats:
+    """Stands in for Thunder's CompileStats. A call sets two attributes; the rest is worked out when asked for."""
+
+    last_interpreted_instructions = None
+
+    def __init__(self) -> None:
+        self.calls = 0  # those that ran a trace
+        self.cache_misses = 0
+        self.eager_calls = 0
+        self.last_entry: Entry | None = None
+        self.recompilations: list[str] = []  # why each compilation after the first happened
+        self.last_compile_reasons: dict[str, list[str]] = defaultdict(list)
+
+    @property
+    def cache_hits(self) -> int:
+        return max(self.calls - self.cache_misses, 0)
+
+    @property
+    def last_traces(self) -> list[Any] | None:
+        return self.last_entry and self.last_entry.program.forward_traces
+
+    @property
+    def last_backward_traces(self) -> list[Any] | None:
+        return self.last_entry and self.last_entry.program.backward_traces
+
+    @property
+    def last_prologue_traces(self) -> list[Any] | None:
+        return self.last_entry and [self.last_entry.prologue]
+
+    @property
+    def last_epilogue_traces(self) -> list[Any] | None:
+        return self.last_entry and [self.last_entry.epilogue]
+
+    @property
+    def last_interpreter_log(self) -> list[Any] | None:
+        return self.last_entry and self.last_entry.interpreter_log

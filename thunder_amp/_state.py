@@ -1,0 +1,156 @@
+"""The calling thread's autocast state, and the other modes that decide what a trace looks like."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def _autocast_device_types() -> tuple[str, ...]:
+    keys = torch._C.DispatchKey.__members__
+    names = {key.removeprefix("Autocast").lower() for key in keys if key.startswith("Autocast")}
+    # Torch exports the dispatch keys of some devices only; the others have a module of their own.
+    names |= {
+        name for name, module in vars(torch).items() if hasattr(module, "__dict__") and "is_available" in vars(module)
+    }
+    available = []
+    for name in sorted(names):
+        with contextlib.suppress(RuntimeError):  # not the name of a device type
+            if torch.amp.is_autocast_available(name):
+                available.append(name)
+    return tuple(available)
+
+
+DEVICE_TYPES = _autocast_device_types()
+
+
+def nesting_depth() -> int:
+    """How many autocast regions are open."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+@dataclass(frozen=True)
+class AutocastState:
+    """For each device type whether autocast is on and its dtype, and the cache flag."""
+
+    devices: tuple[tuple[str, bool, torch.dtype], ...]
+    cache_enabled: bool
+
+    @classmethod
+    def read(cls) -> "AutocastState":
+        devices = tuple((d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in DEVICE_TYPES)
+        return cls(devices, torch.is_autocast_cache_enabled())
+
+    def write(self) -> None:
+        for device, enabled, dtype in self.devices:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(self.cache_enabled)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        outer = AutocastState.read()
+        self.write()
+        try:
+            yield
+        finally:
+            outer.write()
+
+    def __str__(self) -> str:
+        on = [f"{device} {dtype}" for device, enabled, dtype in self.devices if enabled]
+        return f"{', '.join(on) or 'off'}; cache {'on' if self.cache_enabled else 'off'}"
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    """All that a function may change about its thread and leave changed."""
+
+    autocast: AutocastState
+    depth: int
+    grad_enabled: bool
+    default_dtype: torch.dtype
+
+    @classmethod
+    def read(cls) -> "ThreadState":
+        return cls(AutocastState.read(), nesting_depth(), torch.is_grad_enabled(), torch.get_default_dtype())
+
+    def write(self) -> None:
+        self.autocast.write()
+        for _ in range(self.depth - nesting_depth()):
+            torch.autocast_increment_nesting()
+        for _ in range(nesting_depth() - self.depth):
+            torch.autocast_decrement_nesting()
+        torch._C._set_grad_enabled(self.grad_enabled)
+        if torch.get_default_dtype() is not self.default_dtype:
+            torch.set_default_dtype(self.default_dtype)
+
+
+# The device types whose tensors Thunder can hold. A trace that asks about another one guards the answer itself.
+KEYED_DEVICE_TYPES = ("cpu", "cuda")
+MODE_NAMES = (
+    "CPU autocast",
+    "the CPU autocast dtype",
+    "CUDA autocast",
+    "the CUDA autocast dtype",
+    "autocast's cache flag",
+    "grad mode",
+    "inference mode",
+    "the default dtype",
+    "the default device",
+)
+
+_enabled, _dtype, _cache = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled
+_grad, _inference, _default_dtype = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype
+_function_modes = torch._C._len_torch_function_stack
+
+
+def _default_device() -> Any:
+    device = torch.get_default_device()
+    return 0 if device.type == "cpu" else device
+
+
+def modes() -> tuple[Hashable, ...]:
+    """The part of a trace's key that comes from the thread, in the order of MODE_NAMES. Read on every call."""
+    return (
+        _enabled("cpu"),
+        _dtype("cpu"),
+        _enabled("cuda"),
+        _dtype("cuda"),
+        _cache(),
+        _grad(),
+        _inference(),
+        _default_dtype(),
+        _function_modes() and _default_device(),  # a default device is a function mode
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the compiler's own tensors from the caller's dispatch modes and saved-tensor hooks."""
+    hooks = []
+    while (pair := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for pair in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Work on tensors as they are: no mode, no autocast, no autograd."""
+    with (
+        unobserved(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield

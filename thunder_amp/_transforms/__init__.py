@@ -1,0 +1,1 @@
+"""Passes from trace to trace. Each says what it needs and what it leaves."""

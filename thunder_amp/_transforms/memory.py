@@ -1,0 +1,28 @@
+"""Frees each tensor after its last use."""
+
+from thunder.core import prims
+
+from thunder_amp._ir import Handle, Number, Op, Trace
+
+
+def _take(values: list[object]) -> list[object]:
+    taken = values.copy()
+    values.clear()
+    return taken
+
+
+def delete_after_last_use(trace: Trace, *, take_inputs: bool = False) -> Trace:
+    """Needs a finished trace. With `take_inputs` it takes one list and empties it, so that the inputs are freed too."""
+    ops, inputs = trace.ops, trace.args
+    if take_inputs:
+        box = Handle("inputs")
+        ops, inputs = [Op.call(_take, (box,), list(inputs), name="take"), *ops], (box,)
+    needed = set(trace.end.reads) | {x.name for x in inputs}
+    result: list[Op] = []
+    for op in reversed(ops):
+        dead = {x.name: x for x in (*op.inputs, *op.outputs) if x.name not in needed and not isinstance(x, Number)}
+        if dead:
+            result.append(Op.call(None, list(dead.values()), None, sym=prims.python_del, site=op.site))
+            needed.update(dead)
+        result.append(op)
+    return trace.derive("Delete Last Used", reversed(result), inputs=inputs)

@@ -1,0 +1,91 @@
+"""From torch calls to a flat list of ATen ops, with nothing done twice or in place that need not be."""
+
+from typing import Any
+
+import torch
+
+from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves
+
+aten = torch.ops.aten
+
+# These fail unless memory is laid out as the fake tensors said. `reshape` gives the same view, or else a copy.
+_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def simplify(trace: Trace, weights: dict[str, str]) -> Trace:
+    """Needs any trace of ours. Leaves one whose ops all have a target."""
+    trace = trace.derive("", [op for call in trace.ops for op in (call.subsymbols if call.target is None else [call])])
+    trace = trace.derive("", eliminate_dead_code(trace))
+    trace = trace.derive("", _out_of_place(trace))
+    trace = _share_casts(trace, weights)
+    storages = Storages(trace)
+    ops = [
+        Op.call(aten.reshape.default, op.args, op.output, site=op.site, views=op.views)
+        if op.target in _STRICT_VIEWS and storages.group(op.output.name) not in storages.mutated
+        else op
+        for op in trace.ops
+    ]
+    return trace.derive("Lowering to ATen ops", ops)
+
+
+def _functional_twin(op: Op) -> Any:
+    """The operator that returns what `op` writes into its first argument, if it returns just that."""
+    if not isinstance(op.target, torch._ops.OpOverload) or op.keep or len(op.mutates) != 1:
+        return None
+    name, first = op.target.overloadpacket.__name__, op.args[0]
+    if not name.endswith("_") or not isinstance(first, Value) or not first.meta.dense or op.target.namespace != "aten":
+        return None
+    twin = getattr(getattr(aten, name[:-1], None), op.target._overloadname, None)
+    if (
+        twin is None
+        or torch.Tag.pointwise not in twin.tags
+        or twin._schema.is_mutable
+        or twin.overloadpacket is aten.copy
+    ):
+        return None
+    # The result of an in-place op keeps the first argument's dtype and layout, whatever the others are.
+    others = [x.meta for x in op.inputs[1:] if isinstance(x, Value)]
+    agree = all(meta.dtype in (first.meta.dtype, torch.bool) for meta in others)
+    same_layout = all(meta.strides == first.meta.strides or meta.numel < first.meta.numel for meta in others)
+    is_comparison = name in ("eq_", "ne_", "lt_", "le_", "gt_", "ge_") or name.startswith("logical_")
+    return twin if agree and same_layout and first.meta.dtype.is_floating_point and not is_comparison else None
+
+
+def _out_of_place(trace: Trace) -> list[Op]:
+    """An in-place op whose old value nobody can see again makes a new tensor instead, and so can be fused."""
+    storages, ops = Storages(trace), trace.ops
+    born = {name: index for index, op in enumerate(ops) for name in op.writes}
+    last_read = {name: index for index, op in enumerate(trace.bound_symbols) for name in op.reads}
+    members: dict[str, list[str]] = {}
+    for name in born:
+        members.setdefault(storages.group(name), []).append(name)
+    for index, op in enumerate(ops):
+        if (twin := _functional_twin(op)) is None or (group := storages.group(op.mutates[0])) == Storages.INPUTS:
+            continue
+        whole = op.args[0].meta.numel == trace.values[group].meta.numel
+        if whole and not any(born[name] < index < last_read.get(name, -1) for name in members[group]):
+            ops[index] = Op.call(twin, op.args, op.output, op.kwargs, site=op.site)
+    return ops
+
+
+def _share_casts(trace: Trace, weights: dict[str, str]) -> Trace:
+    """Autocast casts a tensor for each use. Once is enough while it does not change."""
+    storages = Storages(trace)
+    handed_out = storages.groups(x.name for x in trace.results[0]) if isinstance(trace.results[0], tuple) else set()
+    first: dict[tuple[str, torch.dtype], Value] = {}
+    renames: dict[str, Value] = {}
+    ops = []
+    for op in trace.ops:
+        op = op.renamed(renames)
+        if op.mutates:
+            changed = storages.groups(op.mutates)
+            first = {key: value for key, value in first.items() if storages.group(key[0]) not in changed}
+        elif op.reason is not None and op.output.name not in storages.mutated | handed_out:
+            source = op.args[0].name
+            # With the cache off, the user has asked for a cast of a weight at each use.
+            if op.reason.cache_enabled or storages.base(source) not in weights:
+                if (shared := first.setdefault((source, op.output.meta.dtype), op.output)) is not op.output:
+                    renames[op.output.name] = shared
+                    continue
+        ops.append(op)
+    return trace.derive("", ops, map_leaves(lambda x: x if x is None else renames.get(x.name, x), trace.results))

@@ -1,0 +1,89 @@
+"""Takes autocast's casts of weights out of a trace: the weight cache supplies their results."""
+
+from dataclasses import replace
+
+import torch
+
+from thunder_amp._cache import CachedCasts, Lifetime, Request
+from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves
+
+aten = torch.ops.aten
+
+# Views that show all of a weight, so that viewing its copy costs no more than casting the view.
+_WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.view, aten.reshape, aten.unsqueeze, aten.squeeze}
+_WHOLE_VIEWS |= {aten.split, aten.split_with_sizes}
+
+
+def is_cached(op: Op) -> bool:
+    """Whether `op` asks the weight cache. Its subsymbols are the casts that it stands for."""
+    return isinstance(op.target, CachedCasts)
+
+
+def cache_weight_casts(trace: Trace, weights: dict[str, str], lifetime: Lifetime) -> Trace:
+    """Needs a simplified forward trace. Leaves one look-up at its top, and one after each write to an input."""
+    storages = Storages(trace)
+    handed_out = storages.groups(x.name for x in trace.results[0])
+    producers = {name: op for op in trace.ops for name in op.writes}
+    ops: list[Op] = []
+    casts: dict[tuple[str, torch.dtype], Op] = {}
+    renames: dict[str, Value] = {}
+    position = 0
+
+    def look_up() -> None:
+        if casts:
+            subsymbols = list(casts.values())
+            requests = [Request(weights[op.args[0].name], op.output.meta.dtype) for op in subsymbols]
+            args, copies = [op.args[0] for op in subsymbols], [op.output for op in subsymbols]
+            name = trace.namer.numbered("weight_cache")
+            ops.insert(
+                position, Op.call(CachedCasts(requests, lifetime), args, copies, name=name, subsymbols=subsymbols)
+            )
+            casts.clear()
+
+    for op in trace.ops:
+        chain = _views_of_weight(op, producers, weights)
+        if chain is None or op.output.name in storages.mutated | handed_out:
+            ops.append(op.renamed(renames))
+            if Storages.INPUTS in storages.groups(op.mutates):
+                look_up()
+                position = len(ops)
+            continue
+        weight, dtype = (chain[0] if chain else op).args[0], op.output.meta.dtype
+        if (weight.name, dtype) not in casts:
+            copy = (
+                Value(trace.namer.like(f"{weight.name}_{op.output.dtype.shortname()}"), weight.meta.to(dtype))
+                if chain or weight.meta.dense
+                else op.output
+            )
+            casts[weight.name, dtype] = Op.cast(weight, copy, site=op.site, reason=op.reason)
+        low = {weight.name: casts[weight.name, dtype].output}
+        for view in chain:
+            low.update({x.name: Value(trace.namer.numbered(), x.meta.to(dtype)) for x in view.outputs})
+            output = map_leaves(lambda x: low[x.name], view.output)  # noqa: B023
+            views = {low[name].name: low[base].name for name, base in view.views.items()}
+            ops.append(view.renamed(low).from_bsym(output=output, views=views))
+        renames[op.output.name] = low[op.args[0].name]
+    look_up()
+    if not renames:
+        return trace
+    trace = trace.derive("", ops, map_leaves(lambda x: renames.get(x.name, x), trace.results))
+    return trace.derive("Weight cache", eliminate_dead_code(trace))
+
+
+def _views_of_weight(op: Op, producers: dict[str, Op], weights: dict[str, str]) -> list[Op] | None:
+    """If the cache may serve `op`: the views that lead from the weight to its argument."""
+    if op.reason is None or not op.reason.cache_enabled:
+        return None
+    source, result = op.args[0], op.output.meta
+    if source.meta.dtype is not torch.float32 or result.dtype.itemsize > 2:
+        return None
+    if source.name in weights:
+        return []
+    chain: list[Op] = []
+    while (view := producers.get(source.name)) is not None and getattr(
+        view.target, "overloadpacket", None
+    ) in _WHOLE_VIEWS:
+        chain.insert(0, view)
+        source = view.args[0]
+    same_layout = replace(op.args[0].meta, dtype=result.dtype) == result
+    return chain if source.name in weights and source.meta.dense and same_layout else None
