@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from thunder_amp._cache import for_reading, may_be_watched
 from thunder_amp._compiling import compiling
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
@@ -87,6 +88,8 @@ class Region:
                 usable &= value.meta.dense
                 relaid[index] = strides
         kernel = self._kernel_for(sizes) if usable else None
+        if kernel is not None and (watched := [i for i in range(self._count) if may_be_watched(args[i])]):
+            kernel = _sparing_marks(kernel, watched)
         if len(self._kernels) >= _MOST_REMEMBERED:
             self._kernels.clear()
         chosen = self._kernels[key] = (
@@ -130,6 +133,18 @@ class Region:
             return lambda sizes: True, None
         condition = shape_env.produce_guards_expression(symbols) if symbols else None
         return lambda sizes: not condition or shape_env.evaluate_guards_expression(condition, sizes), kernel
+
+
+def _sparing_marks(kernel: Kernel, watched: list[int]) -> Kernel:
+    """Reading a cached weight, or its neighbour in a flat buffer, must not look like a write to the cache."""
+
+    def call(*args: Any) -> Sequence[torch.Tensor]:
+        inputs = list(args)
+        for index in watched:
+            inputs[index] = for_reading(inputs[index])
+        return kernel(*inputs)
+
+    return call
 
 
 def _after_relaying(kernel: Kernel, strides: dict[int, list[int]]) -> Kernel:

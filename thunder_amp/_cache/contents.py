@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .watch import address_of
+
 Unchanged = Callable[[Tensor], bool]
 
 EXACT_BYTES = 16384
@@ -20,9 +22,8 @@ SAMPLE_SIZE = 64
 _ROW = 4099
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORDS = {1: "b", 2: "h", 4: "i", 8: "q"}
-
-# Unlike data_ptr(), this leaves the mark alone.
-_storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+# One array type that is long enough for any weight, because ctypes makes a class for each length.
+_Memory = ctypes.c_char * (1 << 46)
 
 
 def checksum(weight: Tensor) -> Unchanged:
@@ -50,15 +51,11 @@ def sample(weight: Tensor) -> Unchanged:
 
 def _every_nth(weight: Tensor, step: int) -> Unchanged:
     # Reading the memory directly is several times quicker than the cheapest torch op.
-    address, size = _storage_address(weight), weight.element_size()
-    # The ctypes array is typed by the largest size, because ctypes keeps a class for each length for ever.
+    address, size = address_of(weight), weight.element_size()
     memory = memoryview(_Memory.from_address(address + int(weight.storage_offset()) * size)).cast("B")
     words = memory[: weight.nbytes].cast(_WORDS[size])[::step]  # type: ignore[call-overload]
     noted = words.tobytes()
-    return lambda weight: _storage_address(weight) == address and words.tobytes() == noted
-
-
-_Memory = ctypes.c_char * (1 << 46)
+    return lambda weight: address_of(weight) == address and words.tobytes() == noted
 
 
 def _sums(weight: Tensor) -> tuple[Tensor, ...]:

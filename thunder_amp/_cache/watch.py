@@ -11,6 +11,8 @@ from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
 
 is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Of the storage. Unlike data_ptr(), this leaves the mark alone.
+address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 # Marking is bookkeeping: neither dispatch modes nor our own interception of lazy clones should see it.
 _OBSERVERS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.Python)
@@ -32,6 +34,22 @@ def unmark(storage: UntypedStorage) -> None:
     Ops do that without the GIL, and torch does not expect two threads to do it at once. This holds the GIL.
     """
     storage.data_ptr()
+
+
+def may_be_watched(tensor: Tensor) -> bool:
+    """Marked now, or a parameter in a flat buffer, which any of its neighbours may get marked."""
+    is_part = isinstance(tensor, torch.nn.Parameter) and tensor.nbytes < tensor.untyped_storage().nbytes()
+    return is_part or is_marked(tensor)
+
+
+def for_reading(tensor: Tensor) -> Tensor:
+    """The same memory for a generated kernel, which asks for a writable address even of what it only reads."""
+    if not is_marked(tensor):
+        return tensor
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(address_of(tensor), tensor.device, storage.nbytes())
+    alias.owner = storage  # type: ignore[attr-defined]
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def has_other_holders(storage: UntypedStorage) -> bool:
