@@ -53,6 +53,9 @@ class _Scheduler:
         self.views: dict[str, Op] = {}  # views that a region can repeat, by their outputs
         self.emitted: set[Op] = set()
         self.fused_until: dict[str, int] = {}  # the last fusible op that reads each base
+        self.last_reader: dict[str, Op] = {}  # of each base
+        for op in (*self.ops, trace.end):
+            self.last_reader.update(dict.fromkeys(map(self.storages.base, op.reads), op))
         for op in self.ops:
             if op in self.backends and not op.is_view:
                 self.fused_until.update(dict.fromkeys(map(self.storages.base, op.reads), self.order[op]))
@@ -111,10 +114,19 @@ class _Scheduler:
     def _unfused(self, op: Op) -> None:
         self._provide(op.reads)
         changed = self.storages.groups(op.mutates)
+        goes_first = self._frees_memory(op)
         for group in list(self.open):
-            if (changed and changed & self.storages.groups(group.bases)) or self._waits_in_vain(group, op):
+            is_overwritten = changed and changed & self.storages.groups(group.bases)
+            if is_overwritten or (not goes_first and self._waits_in_vain(group, op)):
                 self._close(group)
         self.steps.append(op)
+
+    def _frees_memory(self, op: Op) -> bool:
+        """Whether less is alive after `op` than before, which leaves more room for a waiting group's results."""
+        dying = {base for base in map(self.storages.base, op.reads) if self.last_reader[base] is op}
+        dying -= {base for group in self.open for base in group.bases}
+        freed = sum(self.trace.values[base].meta.nbytes for base in dying if base in self.trace.values)
+        return freed > sum(x.meta.nbytes for x in op.outputs)
 
     def _waits_in_vain(self, group: Group, now: Op) -> bool:
         """Whether the group can grow no more, and holds more memory while it waits than once it has run."""
