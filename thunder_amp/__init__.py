@@ -5,13 +5,16 @@ from thunder_amp import _patches  # noqa: F401  (first: it is what lets Thunder 
 # isort: split
 from thunder_amp import executors
 from thunder_amp._cache import cache_info, clear_cache, set_cache_limit
+from thunder_amp._dynamo import last_graphs
 from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
 from thunder_amp._jit.api import install, jit, uninstall
+from thunder_amp._policy import Policy
 from thunder_amp._transforms.autocast import AutocastTransform
 
 __all__ = [
     "AutocastTransform",
     "CompilationLimitWarning",
+    "Policy",
     "UnguardedValueWarning",
     "UnsupportedError",
     "cache_info",
@@ -19,6 +22,7 @@ __all__ = [
     "executors",
     "install",
     "jit",
+    "last_graphs",
     "set_cache_limit",
     "uninstall",
 ]

@@ -29,6 +29,8 @@ class Capture:
     cloned_inputs: list[int]
     weights: dict[str, str]  # the inputs whose casts may be cached: name in the trace -> path
     plain_inputs: bool  # whether the inputs have memory that a compiled kernel can read
+    module_classes: dict[str, type]  # by path: the modules that were called, and all that they hold
+    outermost_modules: list[str]
 
     # Lines of Python. The guards see `fn`, `args` and `kwargs` and return `failed[i]` when `checks[i]` fails.
     guards: list[str]

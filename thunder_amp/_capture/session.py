@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from thunder_amp._capture import ending
+from thunder_amp._capture.graph import Graphs
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
@@ -20,7 +21,8 @@ from thunder_amp._capture.tensors.calls import Calls
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, leaves
-from thunder_amp._policy import ModuleStack, Overrides
+from thunder_amp._paths import ModulePaths
+from thunder_amp._policy import ModuleStack, Policy
 from thunder_amp._state import ThreadState, unobserved
 
 
@@ -32,12 +34,12 @@ def capture(
     argument_names: list[str],
     history: SizeHistory,
     symbolic: bool,
-    overrides: Overrides | None,
+    policy: Policy | None,
     autograd: bool,
     record_history: bool,
 ) -> Capture:
     """Raises what the function raises, or UnsupportedError. Either way no object of the user's stays changed."""
-    session = _Session(fn, history, symbolic, overrides, record_history)
+    session = _Session(fn, history, symbolic, policy, record_history)
     # In a context of its own, what the function does to context variables needs no undoing.
     return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
 
@@ -52,18 +54,18 @@ class _Session:
         fn: Callable[..., Any],
         history: SizeHistory,
         symbolic: bool,
-        overrides: Overrides | None,
+        policy: Policy | None,
         record_history: bool,
     ) -> None:
         self.fn, self.names = fn, Names()
         self.fakes = Fakes(self.names, history, symbolic)
         self.recorder = Recorder(self.fakes, self.names, self._input_for)
-        self.calls = Calls(self.recorder, self, overrides)
+        self.calls = Calls(self.recorder, self, policy)
         self.guards = Guards(lambda path, value: self.fakes.sizes_at(path, (value,))[0])
         self.machine = Machine(self.guards, record_history)
         self.builtins = Builtins(self.machine, self.report_unguarded)
         self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None))
-        self.machine.lookasides += [self.builtins, self.torch_api]
+        self.machine.lookasides += [self.builtins, self.torch_api, Graphs(self.machine, self.torch_api, self.recorder)]
         self.outputs = ending.Outputs(self.recorder, self._variable_of)
         self.uniform: dict[int, torch.Tensor] = {}
         self._unguarded: dict[str, None] = {}
@@ -78,6 +80,9 @@ class _Session:
 
     def modules(self) -> ModuleStack:
         return self.torch_api.modules
+
+    def paths(self) -> ModulePaths:
+        return self.torch_api.paths
 
     def report_unguarded(self, what: str) -> None:
         self._unguarded[f"{self.machine.site()} reads {what}"] = None
@@ -221,6 +226,8 @@ class _Session:
             cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
             weights=weights,
             plain_inputs=plain,
+            module_classes=self.torch_api.paths.classes,
+            outermost_modules=self.torch_api.paths.roots,
             guards=self.guards.lines,
             checks=self.guards.checks,
             input_code=[*map(self._variable_of, inputs), *(symbol.name for symbol in symbols)],

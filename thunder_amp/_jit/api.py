@@ -23,7 +23,7 @@ def jit(fn: Compilable, /, **options: Any) -> Compilable:
     It takes the options of `thunder.jit`, and:
 
     - `weight_cache`: `"auto"`, `"region"` or `"always"`; how long the low-precision copy of a weight is kept.
-    - `policy`: a `Policy` that overrides the dtype of some modules or ops.
+    - `policy`: a `Policy`, or a mapping to make one of, that overrides the dtype of some modules or ops.
     - `max_compilations`: how often to compile for new shapes before running them eagerly; 8 by default.
     """
     if isinstance(fn, torch.nn.Module):

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from thunder.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS
 
-from thunder_amp._capture import Capture, Check, capture
+from thunder_amp._capture import Capture, Check, Graph, SizeHistory, capture
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
 from thunder_amp._jit.entry import Entry
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.stats import Stats
+from thunder_amp._policy import require_matches
 from thunder_amp._state import MODE_NAMES, modes
 
 Tensor = torch.Tensor
@@ -38,11 +39,11 @@ def _shapes(values: Any, nested: bool = False) -> tuple[Any, ...]:
 
 
 class Compiler:
-    def __init__(self, options: Options, name: str) -> None:
+    def __init__(self, options: Options, name: str, sizes: SizeHistory | None = None) -> None:
         self.options, self.name, self.stats = options, name, Stats()
         self._entries: list[Entry] = []
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
-        self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = {}
+        self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
         self._symbolic = options.symbolic
         self._warned_of_limit = False
 
@@ -127,6 +128,9 @@ class Compiler:
                 self.stats.recompilations.append(
                     f"sizes are fixed from here on, as symbolic ones failed ({without_symbols})"
                 )
+        # A function's modules are known only now. One of Dynamo's graphs sees just a part of them.
+        if self.options.policy and not self.stats.cache_misses and not isinstance(call[0], Graph):
+            require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
         self._report(captured.unguarded)
         entry = Entry(captured, self.options, now, torch.is_grad_enabled(), cause)
         if self._entries:
@@ -153,7 +157,7 @@ class Compiler:
                 argument_names=_argument_names(fn),
                 history=self._sizes,
                 symbolic=symbolic,
-                overrides=self.options.policy,
+                policy=self.options.policy,
                 autograd=not data.disable_torch_autograd_support,
                 record_history=data.debug_options.record_interpreter_history,
             )
@@ -172,6 +176,8 @@ class Compiler:
 
 
 def _argument_names(fn: Callable[..., Any]) -> list[str]:
+    if isinstance(fn, Graph):
+        return fn.argument_names
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):  # a built-in without a signature

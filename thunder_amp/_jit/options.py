@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import thunder
+import torch
 from thunder.common import CompileData
 from thunder.core.options import CACHE_OPTIONS
 from thunder.core.transform_common import Transform
 
 from thunder_amp._cache import Lifetime
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._policy import Overrides
+from thunder_amp._paths import ModulePaths
+from thunder_amp._policy import Policy, require_matches
 from thunder_amp._transforms.autocast import AutocastTransform
 from thunder_amp.executors._backend import Backend
 from thunder_amp.executors._selection import choose, thunder_executor
@@ -35,7 +37,7 @@ class Options:
     backends: Sequence[Backend]
     transforms: Sequence[Transform]
     weight_cache: Lifetime
-    policy: Overrides | None
+    policy: Policy | None
     max_compilations: int
     symbolic: bool
     data: CompileData
@@ -51,6 +53,11 @@ class Options:
             raise ValueError(f"weight_cache must be one of {typing.get_args(Lifetime)}, not {lifetime!r}")
         if type(limit) is not int or limit < 1:
             raise ValueError(f"max_compilations must be a positive int, not {limit!r}")
+        policy = None if given.get("policy") is None else Policy(given["policy"])
+        if policy is not None:
+            given = {**given, "policy": policy}  # the user's mapping may change later
+            if isinstance(fn, torch.nn.Module):
+                require_matches(policy, ModulePaths.reached_by(fn).classes)
         backends = choose(given.get("executors"))
         data = CompileData(
             fn=fn,
@@ -66,7 +73,7 @@ class Options:
         )
         data.transforms = _transforms(given.get("transforms") or ())
         symbolic = given.get("cache") is None or data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
-        return cls(dict(given), backends, data.transforms, lifetime, given.get("policy"), limit, symbolic, data)
+        return cls(dict(given), backends, data.transforms, lifetime, policy, limit, symbolic, data)
 
 
 def _transforms(given: Sequence[Any]) -> list[Transform]:

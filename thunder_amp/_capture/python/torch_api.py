@@ -13,10 +13,13 @@ from torch.nn.modules import module as nn_module
 
 from thunder_amp._capture.python.guards import MISSING, is_literal
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.native import home, within
+from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.tensors.checkpoint import checkpoint
+from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import leaves
+from thunder_amp._paths import ModulePaths, is_method
 from thunder_amp._state import KEYED_DEVICE_TYPES, plain_tensors
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -42,17 +45,16 @@ class TorchApi:
     def __init__(self, machine: Machine, recorder: Recorder, root: Any) -> None:
         self._machine, self._guards, self._recorder = machine, machine.guards, recorder
         self.modules: list[tuple[str, type]] = []
-        self._paths: dict[int, str] = {}
+        self.paths = ModulePaths()
         if isinstance(root, torch.nn.Module):
-            self._name_modules(root, "")
+            self.paths.add(root, "")
             self.modules.append(("", type(root)))
         table: dict[Any, Callable[..., Any]] = {
             torch.nn.Module._wrapped_call_impl: self._call_module,
             torch.nn.Module._call_impl: self._call_module,
             torch.nn.Module.__getattr__: machine.attributes.member,
-            torch.autograd.Function.apply.__func__
-            if hasattr(torch.autograd.Function.apply, "__func__")
-            else self: self._apply,
+            # Where `apply` is a built-in, `find` knows it by its name.
+            getattr(torch.autograd.Function.apply, "__func__", self._apply): self._apply,
             torch.utils.checkpoint.checkpoint: self._checkpoint,
             torch.compiler.is_compiling: lambda: True,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
@@ -88,8 +90,12 @@ class TorchApi:
                 module, ("torch.distributed.algorithms._checkpoint",)
             ):
                 return self._distributed(fn, module)
+            if within(module, HIGHER_ORDER):
+                return functools.partial(self._higher_order, fn)
             if within(module, ("torch._functorch", "torch.func")) and not fn.__closure__:
                 return lambda *args, **kwargs: fn(*map(self._traced, args), **kwargs)
+            if args and issubclass(type(args[0]), torch.nn.Module) and is_method(fn.__code__) and is_interpreted(fn):
+                return self._method(fn, args[0])
         elif type(fn) is types.BuiltinFunctionType:
             owner = fn.__self__
             if fn.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
@@ -98,12 +104,42 @@ class TorchApi:
                 return functools.partial(self._setting, fn)
         return None
 
+    def _higher_order(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """`torch.cond`, `associative_scan` and their like stay one call, which runs its callbacks each time."""
+        self._guards.escape((args, kwargs), pin=True)
+        for callback in filter(callable, leaves((args, kwargs))):
+            if getattr(callback, "__closure__", None) or isinstance(callback, (types.MethodType, functools.partial)):
+                self._refuse(f"{fn.__name__} with a function that captures variables, not takes them as operands,")
+        return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
+
     def _traced(self, value: Any) -> Any:
         return self._machine.callback(value) if callable(value) else value
 
-    def _name_modules(self, root: torch.nn.Module, prefix: str) -> None:
-        for path, module in root.named_modules(prefix=prefix):
-            self._paths.setdefault(id(module), path)
+    def _path_of(self, module: torch.nn.Module) -> str:
+        if module not in self.paths and (source := self._guards.source(module)) is not None:
+            self.paths.add(module, source.path)
+        return self.paths.of(module, self.modules[-1][0] if self.modules else "")
+
+    def _inside(self, modules: list[tuple[str, type]], fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as a part of these modules' code, even when the backward calls it."""
+        modules = list(modules)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer, self.modules = self.modules, list(modules)
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                self.modules = outer
+
+        return call
+
+    def _method(self, fn: types.FunctionType, module: torch.nn.Module) -> Callable[..., Any] | None:
+        """`head.forward(x)` and `head.predict(x)` run in `head` as much as `head(x)` does."""
+        path = self._path_of(module)
+        if module not in self.paths or (self.modules and self.modules[-1][0] == path):
+            return None
+        modules = [*self.modules, (path, type(module))]
+        return self._inside(modules, lambda *args, **kwargs: self._machine.interpret(fn, args, kwargs))
 
     def _has_hooks(self, module: torch.nn.Module, kinds: tuple[str, ...]) -> bool:
         guards, namespace = self._guards, self._machine.attributes.namespace(module) or {}
@@ -121,9 +157,7 @@ class TorchApi:
 
     def _call_module(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         machine = self._machine
-        if id(module) not in self._paths and (source := self._guards.source(module)) is not None:
-            self._name_modules(module, source.path)
-        path = self._paths.get(id(module), self.modules[-1][0] if self.modules else "")
+        path = self._path_of(module)
         if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
             raise UnsupportedError(
                 f"{path} has a fully_shard of its own, which must run outside the trace. Compile each sharded block, "
@@ -147,20 +181,13 @@ class TorchApi:
         for name in ("forward", "setup_context", "backward", "vjp"):
             method = self._machine.attributes.get(function, name)
             if method is not getattr(torch.autograd.Function, name):
-                methods[name] = staticmethod(functools.wraps(method)(self._machine.callback(method)))
+                interpreted = self._inside(self.modules, self._machine.callback(method))
+                methods[name] = staticmethod(functools.wraps(method)(interpreted))
         twin: Any = type(function)(function.__name__, (torch.autograd.Function,), methods)
         return twin.apply(*map(self._recorder.fake, args), **{key: self._recorder.fake(x) for key, x in kwargs.items()})
 
     def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        modules = list(self.modules)
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            outer, self.modules = self.modules, list(modules)  # the recomputation happens in the backward
-            try:
-                return self._machine.call(function, *args, **kwargs)
-            finally:
-                self.modules = outer
-
+        run = self._inside(self.modules, self._machine.callback(function))
         if "context_fn" in kwargs:
             kwargs["context_fn"] = self._machine.callback(kwargs["context_fn"])
         return checkpoint(self._recorder, run, *args, **kwargs)

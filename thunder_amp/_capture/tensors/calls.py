@@ -13,15 +13,26 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors import opaque, special
+from thunder_amp._capture.tensors.overrides import (
+    autocast_devices,
+    is_overridable,
+    refusal_to_write,
+    run_overridden,
+    substitute,
+    tensors_in,
+)
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import CastReason, Number, Op, Rule, Site, Value, leaves, map_leaves
-from thunder_amp._policy import ModuleStack, Overrides
+from thunder_amp._policy import Override, Policy, resolve
+from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES
 
 # Without autocast: the casts that a call makes (from, to), and the dtypes of its results. None if it raises.
 _Baseline = tuple[Counter[tuple[torch.dtype, torch.dtype]], list[torch.dtype]] | None
-_CONVERSIONS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
+# What ops on fake tensors raise, for bad arguments as well as for good ones that they cannot follow.
+_FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
+_PYTHON_KERNELS = torch._C.DispatchKey.PythonDispatcher
 
 
 def _name(fn: Callable[..., Any]) -> str:
@@ -29,10 +40,6 @@ def _name(fn: Callable[..., Any]) -> str:
     if name in ("__get__", "__set__"):  # a property
         name = getattr(getattr(fn, "__self__", None), "__name__", "attribute")
     return re.sub(r"\W", "_", name.strip("_") if name.startswith("__") else name)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [x for x in leaves(tree) if isinstance(x, torch.Tensor)]
 
 
 class _CastCounter(TorchDispatchMode):
@@ -64,9 +71,9 @@ def _recordable() -> Iterator[None]:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, host: special.Host, overrides: Overrides | None) -> None:
+    def __init__(self, recorder: Recorder, host: special.Host, policy: Policy | None) -> None:
         super().__init__()
-        self.recorder, self.host, self.overrides = recorder, host, overrides
+        self.recorder, self.host, self.policy = recorder, host, policy
         self.in_backward = False
         self._current: Site | None = None
         self._baselines: dict[Hashable, _Baseline] = {}
@@ -86,10 +93,10 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if (handler := special.HANDLERS.get(fn)) is not None:
             return handler(self.host, fn, *args, **kwargs)
-        if not _tensors((args, kwargs)) and _name(fn).startswith("_set_"):  # grad mode and its like
+        if not tensors_in((args, kwargs)) and _name(fn).startswith("_set_"):  # grad mode and its like
             return fn(*args, **kwargs)
-        reals = {id(self.recorder.fake(x)): x for x in _tensors((args, kwargs))}
-        args, kwargs = _substitute(self.recorder.fake, args), _substitute(self.recorder.fake, kwargs)
+        reals = {id(self.recorder.fake(x)): x for x in tensors_in((args, kwargs))}
+        args, kwargs = substitute(self.recorder.fake, args), substitute(self.recorder.fake, kwargs)
         result = self._record(fn, args, kwargs)
         # An in-place op returns the very tensor that it was given.
         return reals.get(id(result), result)
@@ -102,8 +109,8 @@ class Calls(TorchFunctionMode):
         self._current, result = site, None
         try:
             with self.recorder.collecting() as ops, _recordable():
-                override = self._override(fn, args, kwargs, self.host.modules())
-                result = self._run(fn, args, kwargs, override)
+                override = self._override(fn, args, kwargs)
+                result = self._run_overridden(fn, args, kwargs, override) if override else self._run(fn, args, kwargs)
         except BaseException:
             self.recorder.ops += ops  # a checkpoint ends its recomputation by raising
             raise
@@ -113,7 +120,7 @@ class Calls(TorchFunctionMode):
             site = self._attribute(fn, args, kwargs, result, ops, site, override, cache_enabled)
             for op in ops:
                 op.at(site)
-            output = [self.recorder.name_of(x) for x in _tensors(result)]
+            output = [self.recorder.name_of(x) for x in tensors_in(result)]
             output = output[0] if len(output) == 1 else output
             self.recorder.ops.append(
                 Op.call(None, named[0], output, named[1], name=site.call, site=site, subsymbols=ops)
@@ -122,66 +129,49 @@ class Calls(TorchFunctionMode):
                 self._sites.append((first_node, site))
         return result
 
-    def _override(
-        self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], modules: ModuleStack
-    ) -> tuple[torch.dtype, str, bool] | None:
-        if self.overrides is None or not _autocast_devices((args, kwargs)):
+    def _override(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Override | None:
+        paths = self.host.paths()
+        if not (self.policy or paths.policies) or not is_overridable(fn, kwargs):
             return None
-        name = _name(fn)
-        in_place = name.endswith("_") or "out" in kwargs or kwargs.get("inplace") or _is_augmented_assignment(fn)
-        if in_place or name in _CONVERSIONS or kwargs.get("dtype") is not None:
-            return None
-        return self.overrides.resolve(fn, modules)
+        return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
-    def _run(
-        self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], override: tuple[torch.dtype, str, bool] | None
-    ) -> Any:
-        if override is not None:
-            return self._run_overridden(fn, args, kwargs, override[0], force=override[2])
+    def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             return (
                 special.evaluate(self.host, fn, args, kwargs)
-                if fn not in opaque.ALWAYS
+                if not opaque.always(fn)
                 else self._opaque(fn, args, kwargs)
             )
         except UnsupportedError:
             raise
-        except (RuntimeError, AssertionError) as error:
+        except _FAILURES as error:
             self.recorder.ops.clear()
             if "at::autocast::prioritize" in str(error):  # eager cannot join float16 tensors in a bfloat16 region
                 with torch._C._DisableAutocast():
                     return fn(*args, **kwargs)
+            # Python composites may round otherwise than eager's, so they are the second choice.
+            if self.recorder.fakes.symbols and not torch._C._dispatch_tls_is_dispatch_key_included(_PYTHON_KERNELS):
+                with self.recorder.fakes.python_kernels():
+                    return self._run(fn, args, kwargs)
             return self._opaque(fn, args, kwargs, error)
 
     def _opaque(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: Exception | None = None) -> Any:
         return opaque.record(self.recorder, _name(fn), fn, args, kwargs, cause)
 
-    def _run_overridden(
-        self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype, force: bool
-    ) -> Any:
-        """A module's low dtype replaces autocast's own. Float32, or a dtype for the op itself, is forced on the call."""
-        devices = _autocast_devices((args, kwargs))
-        if not force and dtype is not torch.float32:
-            with contextlib.ExitStack() as stack:
-                for device in devices:
-                    stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-                    torch.set_autocast_dtype(device, dtype)
-                return self._run(fn, args, kwargs, None)
-
-        def cast(x: Any) -> Any:
-            eligible = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype is not torch.float64
-            return x.to(dtype) if eligible and x.device.type in devices else x
-
-        with torch._C._DisableAutocast():
-            result = self._run(fn, _substitute(cast, args), _substitute(cast, kwargs), None)
+    def _run_overridden(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], override: Override) -> Any:
+        def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             casts = {op.output.name for op in self.recorder.ops if op.is_cast}
-            # A question about a tensor or a view of it is no computation: it must see the tensor, not a copy.
-            if not all(op.is_cast or op.is_view for op in self.recorder.ops):
-                if any(casts.intersection(op.mutates) for op in self.recorder.ops):
-                    raise UnsupportedError(f"{_name(fn)} writes into an argument, so a Policy cannot make it {dtype}.")
-                return result
-        self.recorder.ops.clear()
-        return self._run(fn, args, kwargs, None)
+            outer = self.recorder.ops
+            with self.recorder.collecting() as ops:  # a call that turns out opaque forgets its ops, but not the casts
+                try:
+                    result = self._run(fn, args, kwargs)
+                finally:
+                    outer += ops
+            if any(casts.intersection(op.mutates) for op in ops):
+                raise refusal_to_write(override)
+            return result
+
+        return run_overridden(run, args, kwargs, override, autocast_devices((args, kwargs)), self.recorder.ops.clear)
 
     def _attribute(
         self,
@@ -191,18 +181,18 @@ class Calls(TorchFunctionMode):
         result: Any,
         ops: list[Op],
         site: Site,
-        override: tuple[torch.dtype, str, bool] | None,
+        override: Override | None,
         cache_enabled: bool,
     ) -> Site:
         """Mark autocast's casts among `ops`, and say which rule decided."""
-        if not _autocast_devices((args, kwargs)):
+        if not autocast_devices((args, kwargs)):
             elsewhere = any(map(torch.is_autocast_enabled, DEVICE_TYPES))
             return replace(site, rule=Rule.OTHER_DEVICE if elsewhere else Rule.DISABLED)
-        if override is not None and not all(op.is_view for op in ops):
-            site = replace(site, rule=Rule.OVERRIDE, override=override[1])
+        if override is not None and override.forced and not all(op.is_view for op in ops):
+            site = replace(site, rule=Rule.OVERRIDE, override=override.key)
         casts = [op for op in ops if op.is_cast and all(x.meta.dtype.is_floating_point for x in op.tensors)]
-        given, returned = ([x.dtype for x in _tensors(tree)] for tree in ((args, kwargs), result))
-        if site.call in _CONVERSIONS or not (casts or {d for d in returned if d.is_floating_point} - set(given)):
+        given, returned = ([x.dtype for x in tensors_in(tree)] for tree in ((args, kwargs), result))
+        if site.call in CONVERSIONS or not (casts or {d for d in returned if d.is_floating_point} - set(given)):
             return site
         baseline = self._baseline(fn, args, kwargs)
         explicit = Counter() if baseline is None else baseline[0].copy()
@@ -212,9 +202,11 @@ class Calls(TorchFunctionMode):
             explicit[key] -= 1
             if explicit[key] < 0:
                 affected = True
-                who = f"the override {site.override}" if site.override else f"{op.output.meta.device.type} autocast"
+                who = f"the override {override.key!r}" if override else f"{op.output.meta.device.type} autocast"
                 op.reason = CastReason(f"{who} runs {site.call} in {str(key[1]).removeprefix('torch.')}", cache_enabled)
-        return replace(site, rule=Rule.POLICY) if affected and site.override is None else site
+        if not affected:
+            return site
+        return replace(site, rule=Rule.OVERRIDE, override=override.key) if override else replace(site, rule=Rule.POLICY)
 
     def _baseline(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Baseline:
         described = [
@@ -226,41 +218,17 @@ class Calls(TorchFunctionMode):
             try:
                 with self.recorder.fakes.scratch():
                     # Copies, since an in-place call must not bump the versions of the tensors twice.
-                    args, kwargs = (_substitute(_fresh, tree) for tree in (args, kwargs))
+                    args, kwargs = (substitute(_fresh, tree) for tree in (args, kwargs))
                     with _CastCounter() as counter:
                         result = fn(*args, **kwargs)
-                    self._baselines[key] = counter.casts, [x.dtype for x in _tensors(result)]
-            except (RuntimeError, AssertionError):  # mixed dtypes that only autocast reconciles
+                    self._baselines[key] = counter.casts, [x.dtype for x in tensors_in(result)]
+            except _FAILURES:  # mixed dtypes that only autocast reconciles
                 self._baselines[key] = None
         return self._baselines[key]
 
 
 def _fresh(value: Any) -> Any:
     return torch.empty_like(value) if isinstance(value, torch.Tensor) else value
-
-
-def _substitute(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Like `map_leaves`, but containers that hold no tensor keep their identity and type (torch.Size, for one)."""
-    if isinstance(tree, (list, tuple, dict)):
-        if not _tensors(tree):
-            return tree
-        if isinstance(tree, dict):
-            return {key: _substitute(fn, item) for key, item in tree.items()}
-        items = [_substitute(fn, item) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return fn(tree)
-
-
-def _autocast_devices(tree: Any) -> set[str]:
-    devices = {x.device.type for x in _tensors(tree)}
-    return {device for device in devices if device in DEVICE_TYPES and torch.is_autocast_enabled(device)}
-
-
-def _is_augmented_assignment(fn: Any) -> bool:
-    return (
-        re.fullmatch(r"__(i(add|sub|mul|truediv|floordiv|div|mod|pow)|setitem|set)__", getattr(fn, "__name__", ""))
-        is not None
-    )
 
 
 def _is_plain(tree: Any) -> bool:

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
 from thunder_amp._ir import Handle, Site
+from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
 
 Tensor = torch.Tensor
@@ -22,6 +23,7 @@ class Host(Protocol):
 
     def site(self) -> Site: ...
     def modules(self) -> ModuleStack: ...
+    def paths(self) -> ModulePaths: ...
     def report_unguarded(self, what: str) -> None: ...
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None: ...
     def for_backward(self, value: Any) -> Handle: ...
@@ -78,8 +80,8 @@ def _read_value(host: Host, fn: Any, tensor: Tensor) -> Any:
         raise value_needed() from None
 
 
-def _identity(host: Host, fn: Any, tensor: Tensor) -> Any:
-    return fn(tensor)
+def _identity(host: Host, fn: Any, *args: Any) -> Any:
+    return fn(*args)
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -87,6 +89,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.__repr__: _describe,
     Tensor.__format__: _describe,
     Tensor.__hash__: _identity,
+    **dict.fromkeys((torch.amp._enter_autocast, torch.amp._exit_autocast), _identity),  # a region in an FX graph
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.data.__set__: _refusal("Assigning to a tensor's .data"),  # type: ignore[attr-defined]

@@ -1,0 +1,94 @@
+"""Runs one torch call as a Policy says. It works alike on fake tensors and on real ones."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import leaves
+from thunder_amp._policy import Override
+from thunder_amp._spellings import CONVERSIONS
+from thunder_amp._state import DEVICE_TYPES
+
+Run = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+_WRITES_OR_ASKS = re.compile(r"__(i(add|sub|mul|truediv|floordiv|div|mod|pow)|setitem|set|get)__|.*[^_]_")
+_QUESTIONS = {"size", "dim", "numel", "stride", "item", "tolist", "is_floating_point", "is_contiguous", "__len__"}
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [x for x in leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def substitute(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_leaves`, but containers that hold no tensor keep their identity and type (torch.Size, for one)."""
+    if isinstance(tree, (list, tuple, dict)):
+        if not tensors_in(tree):
+            return tree
+        if isinstance(tree, dict):
+            return {key: substitute(fn, item) for key, item in tree.items()}
+        items = [substitute(fn, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return fn(tree)
+
+
+def autocast_devices(tree: Any) -> set[str]:
+    devices = {x.device.type for x in tensors_in(tree)}
+    return {device for device in devices if device in DEVICE_TYPES and torch.is_autocast_enabled(device)}
+
+
+def is_overridable(fn: Any, kwargs: dict[str, Any]) -> bool:
+    """As with autocast, a call that writes into a tensor or names its own dtype is left alone."""
+    name = getattr(getattr(fn, "overloadpacket", fn), "__name__", "")
+    if name in CONVERSIONS or name in _QUESTIONS or _WRITES_OR_ASKS.fullmatch(name):
+        return False
+    return kwargs.get("out") is None and not kwargs.get("inplace") and kwargs.get("dtype") is None
+
+
+def run_overridden(
+    run: Run,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    override: Override,
+    devices: set[str],
+    forget: Callable[[], None] = lambda: None,
+) -> Any:
+    """`run(args, kwargs)` under `override`, for the tensors on `devices`. `forget` discards a first attempt."""
+    if not override.forced:
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+                torch.set_autocast_dtype(device, override.dtype)
+            return run(args, kwargs)
+
+    copies: dict[int, torch.Tensor] = {}
+
+    def cast(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or not x.is_floating_point() or x.device.type not in devices:
+            return x
+        if x.dtype in (override.dtype, torch.float64):
+            return x
+        if id(x) not in copies:  # attention asks whether `query is key`
+            copies[id(x)] = x.to(override.dtype)
+        return copies[id(x)]
+
+    with torch._C._DisableAutocast():
+        result = run(substitute(cast, args), substitute(cast, kwargs))
+    if any(copy._version for copy in copies.values() if not copy.is_inference()):
+        raise refusal_to_write(override)
+    # A question about a tensor or a view of it is no computation: it must see the tensor, not a copy.
+    results = tensors_in(result)
+    if copies and all(any(torch._C._is_alias_of(x, copy) for copy in copies.values()) for x in results):
+        forget()
+        return run(args, kwargs)
+    return result
+
+
+def refusal_to_write(override: Override) -> UnsupportedError:
+    return UnsupportedError(
+        f"This call writes into an argument, so the Policy's {override.key!r} cannot make it {override.dtype}: "
+        "the write would go to a copy. Give the key that argument's dtype, or leave it out."
+    )
