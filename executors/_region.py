@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from thunder_amp._cache import for_reading, may_be_watched
+from thunder_amp._cache import for_reading, is_out_of_memory, may_be_watched
 from thunder_amp._compiling import compiling
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
@@ -56,6 +56,7 @@ class Body:
 
 # For a backend and a signature: the kernels compiled so far, each with the test of the sizes that it is right for.
 _Variant = tuple[Callable[[Sequence[int]], bool], Kernel | None]
+_UNFUSED: _Variant = (lambda sizes: True, None)
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
@@ -73,7 +74,30 @@ class Region:
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         count = self._count
         key = (*map(torch.Tensor.stride, args[:count]), *args[count:])
-        return (self._kernels.get(key) or self._prepare(key, args))(*args)
+        kernel = self._kernels.get(key)
+        return kernel(*args) if kernel else self._first_call(key, args)
+
+    def _first_call(self, key: tuple[Any, ...], args: Sequence[Any]) -> Sequence[torch.Tensor]:
+        """nvFuser and Triton finish compiling only when they see real tensors, so this call may still fail."""
+        kernel = self._prepare(key, args)
+        try:
+            return kernel(*args)
+        except Exception as error:
+            if kernel == self.body.run or is_out_of_memory(error):
+                raise
+            _variants(self.backend, self.body.signature())[:] = [_UNFUSED]
+            self._kernels[key] = self.body.run
+            self._warn(error)
+        return self.body.run(*args)
+
+    def _warn(self, error: Exception) -> None:
+        self.unfused_because = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+        ops = ", ".join(dict.fromkeys(op.sym.name for op in self.body.ops))
+        warnings.warn(
+            f"{self.backend.name} could not compile {self.name} ({ops}; from {self.body.ops[-1].site}), "
+            f"so it runs unfused. {self.unfused_because}",
+            stacklevel=3,
+        )
 
     def _prepare(self, key: tuple[Any, ...], args: Sequence[Any]) -> Kernel:
         body, sizes = self.body, args[self._count :]
@@ -123,14 +147,8 @@ class Region:
                     graph = make_fx(lambda *args: self.body.run(*args))(*inputs, *symbols)
                 kernel = self.backend.compile(graph, [*inputs, *symbols])
         except Exception as error:
-            self.unfused_because = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
-            ops = ", ".join(dict.fromkeys(op.sym.name for op in self.body.ops))
-            warnings.warn(
-                f"{self.backend.name} could not compile {self.name} ({ops}; from {self.body.ops[-1].site}), "
-                f"so it runs unfused. {self.unfused_because}",
-                stacklevel=2,
-            )
-            return lambda sizes: True, None
+            self._warn(error)
+            return _UNFUSED
         condition = shape_env.produce_guards_expression(symbols) if symbols else None
         return lambda sizes: not condition or shape_env.evaluate_guards_expression(condition, sizes), kernel
 

@@ -1,6 +1,6 @@
 """nvFuser as a fusion backend.
 
-    ATen graph ──_lower──► Thunder prims ──_define──► FusionDefinition ──_region──► a callable
+    ATen graph ──_lower──► Thunder prims ──_define──► FusionDefinition ──_kernel──► a callable
 
 The middle step is Thunder's own translation. Thunder's passes are not run: `remove_redundant_casts` would drop
 roundings that the program asked for.
@@ -18,8 +18,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from thunder_amp._patches import versions
+from thunder_amp.executors.nvfuser._kernel import Kernel
 from thunder_amp.executors.nvfuser._lower import can_lower
-from thunder_amp.executors.nvfuser._region import Region
 
 __all__ = ["NvFuser"]
 
@@ -42,7 +42,7 @@ class NvFuser:
         return len(devices) <= 1 and can_lower(op, args, kwargs)
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor]]:
-        return Region(graph, inputs)
+        return Kernel(graph, inputs)
 
 
 def is_installed() -> bool:

@@ -14,21 +14,24 @@ from thunder.core.proxies import FloatProxy, IntegerProxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 from thunder.core.utils import ProxyDict
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map
 
 from thunder_amp.executors.nvfuser._lower import Step
+from thunder_amp.executors.nvfuser._sizes import is_symbolic
 
 
-def thunders_executor() -> Any:
+def _thunders_executor() -> Any:
     return importlib.import_module("thunder.executors.nvfuserex_impl")  # importable only where nvFuser is
 
 
 class _Definition:
     def __init__(self, fusion: Any) -> None:
         self.fusion = fusion
-        self.thunder = thunders_executor()
+        self.thunder = _thunders_executor()
         self.proxies: dict[Any, Any] = {}  # by the id of a fake tensor, or the expression of a symbolic size
         self.values = ProxyDict()  # nvFuser's value for each proxy
+        self.exposed: set[int] = set()  # the ids of those that are inputs or outputs
 
     def _dtype(self, dtype: torch.dtype) -> Any:
         return self.thunder.lcdtype_to_nvdtype(to_dtype(dtype))
@@ -46,15 +49,17 @@ class _Definition:
             return self.proxies[value.node.expr] if is_symbolic(value) else value.node.pytype(value)
         return value
 
-    def add_tensor(self, tensor: Tensor, layout: tuple[Any, Any]) -> None:
-        contiguity, stride_order = layout
+    def add_tensor(self, tensor: Tensor) -> None:
+        contiguity, stride_order = _layout(tensor)
         shape = [-1 if is_symbolic(size) else int(size) for size in tensor.shape]
         dtype = self._dtype(tensor.dtype)
-        self._name(tensor, self.fusion.define_tensor(shape, contiguity, dtype=dtype, stride_order=stride_order))
+        value = self.fusion.define_tensor(shape, contiguity, dtype=dtype, stride_order=stride_order)
+        self._name(tensor, value)
+        self.exposed.add(id(value))
 
-    def add_size(self, expression: Any) -> None:
-        kind, dtype = (IntegerProxy, torch.int64) if expression.is_integer else (FloatProxy, torch.float64)
-        proxy = self.proxies[expression] = kind()
+    def add_size(self, size: Any) -> None:
+        kind, dtype = (IntegerProxy, torch.int64) if isinstance(size, torch.SymInt) else (FloatProxy, torch.float64)
+        proxy = self.proxies[size.node.expr] = kind()
         self.values[proxy] = self.fusion.define_scalar(dtype=self._dtype(dtype))
 
     def add_step(self, step: Step) -> None:
@@ -68,39 +73,60 @@ class _Definition:
             value = self.fusion.ops.cast(value, self._dtype(step.out.dtype))
         self._name(step.out, value)
 
-    def add_output(self, tensor: Tensor, stride_order: Sequence[int]) -> None:
-        # Left alone, nvFuser gives an output the layout of some input.
+    def add_output(self, tensor: Tensor, like: Tensor) -> None:
         value = self.values[self._proxy(tensor)]
-        self.fusion.add_output(
-            self.fusion.ops.stride_order(value, stride_order) if stride_order else self.fusion.ops.set(value)
-        )
+        if id(value) in self.exposed:
+            value = self.fusion.ops.set(value)
+        self.exposed.add(id(value))
+        # Left alone, nvFuser gives an output the layout of some input. Thunder's way to prevent that, a
+        # stride_order prim, would become a segment of its own and keep the rest from being one kernel.
+        domain = value.get_loop_domain()
+        kept = [axis for axis in domain if not axis.is_reduction()]
+        ordered = (kept[dim] for dim in _outermost_first(like))
+        value.set_allocation_domain([axis if axis.is_reduction() else next(ordered) for axis in domain], True)
+        self.fusion.add_output(value)
 
 
-def is_symbolic(size: Any) -> bool:
-    return isinstance(size, torch.SymInt | torch.SymFloat) and not size.node.expr.is_number
+def _example(size: Any) -> int:
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
+def _outermost_first(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda dim: -_example(tensor.stride(dim)))
+
+
+def _layout(tensor: Tensor) -> tuple[list[bool | None], Sequence[int]]:
+    """nvFuser's contiguity flags, outermost first, and stride order."""
+    shape, strides = tensor.shape, tensor.stride()
+    flags, order = _thunders_executor().compute_contiguity(tuple(map(_example, shape)), tuple(map(_example, strides)))
+    flags, inner_extent = list(flags), 1
+    for rank in range(tensor.ndim):
+        dim = order.index(rank)
+        if flags[-1 - rank] is not None:
+            # Symbolic sizes may be dense in this call only, as in x[:, :n] when n is all of it.
+            flags[-1 - rank] = statically_known_true(strides[dim] == inner_extent)
+            inner_extent = strides[dim] * shape[dim]
+    return flags, order
 
 
 def define(
-    inputs: Sequence[tuple[Tensor, tuple[Any, Any]]],
-    sizes: Sequence[Any],
-    steps: Sequence[Step],
-    outputs: Sequence[tuple[Tensor, Sequence[int]]],
+    inputs: Sequence[Tensor], sizes: Sequence[Any], steps: Sequence[Step], outputs: Sequence[tuple[Tensor, Tensor]]
 ) -> Any:
-    """A FusionDefinition that takes the tensors, each in the given layout, and then the values of `sizes`."""
-    fusion = thunders_executor().FusionDefinition()
+    """A FusionDefinition of the tensors and then the symbolic sizes. Each output comes with one to be laid out like."""
+    fusion = _thunders_executor().FusionDefinition()
     fusion._selected_device = None  # Thunder's translators of factories read and set this
     fusion.__enter__()
     try:
         with tracectx(TraceCtx()):
             definition = _Definition(fusion)
-            for tensor, layout in inputs:
-                definition.add_tensor(tensor, layout)
-            for expression in sizes:
-                definition.add_size(expression)
+            for tensor in inputs:
+                definition.add_tensor(tensor)
+            for size in sizes:
+                definition.add_size(size)
             for step in steps:
                 definition.add_step(step)
-            for tensor, stride_order in outputs:
-                definition.add_output(tensor, stride_order)
+            for tensor, like in outputs:
+                definition.add_output(tensor, like)
     finally:
         fusion.__exit__(None, None, None)  # told of an exception, it would print the traceback
     return fusion

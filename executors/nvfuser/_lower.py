@@ -13,12 +13,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from thunder_amp.executors.nvfuser._decompose import decomposition
 from thunder_amp.executors.nvfuser._prims import RULES, Unsupported
+
+prims = torch.ops.prims
 
 _DTYPES = {torch.bool, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64}
 _MAX_RANK = 8
@@ -45,20 +47,49 @@ def _check(tensor: Tensor) -> None:
 
 
 class _Lowering(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
+        self._inputs = [x for x in inputs if isinstance(x, Tensor)]
         self.steps: list[Step] = []
+        self._reshaped: dict[int, Tensor] = {}  # by the id of a reshape's result, what was first reshaped
+
+    def _sum(self, x: Tensor, dims: Sequence[int]) -> Tensor | None:
+        """A sum over the leading dimensions of a reshape, such as a bias's gradient, as one over its source.
+
+        nvFuser will not put such a reshape into one kernel with the sum.
+        """
+        source, kept = self._reshaped.get(id(x)), x.ndim - len(dims)
+        if source is None or sorted(dims) != list(range(len(dims))) or source.ndim <= kept:
+            return None
+        leading = source.ndim - kept
+        if not statically_known_true(sym_eq(tuple(source.shape[leading:]), tuple(x.shape[len(dims) :]))):
+            return None
+        with self:
+            total: Tensor = prims.sum(source.to(x.dtype), list(range(leading)))
+        return total
+
+    def _record(self, step: Step) -> None:
+        self.steps.append(step)
+        # The reshape of an input happens on the host, and is no obstacle.
+        if step.prim is PrimIDs.RESHAPE and not any(torch._C._is_alias_of(step.out, x) for x in self._inputs):
+            self._reshaped[id(step.out)] = self._reshaped.get(id(step.args[0]), step.args[0])
+        elif step.prim is PrimIDs.CONVERT_ELEMENT_TYPE and id(step.args[0]) in self._reshaped:
+            source = self._reshaped[id(step.args[0])]
+            if source.dtype == step.args[0].dtype:  # one conversion can be repeated on the source; a chain may round
+                self._reshaped[id(step.out)] = source
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "prim":  # a question about a tensor, such as its device
             return op(*args, **kwargs)
+        if op is prims.sum.default and (total := self._sum(*args)) is not None:
+            return total
         if op in RULES:
             out = op(*args, **kwargs)
             for leaf in tree_leaves((args, out)):
                 if isinstance(leaf, Tensor):
                     _check(leaf)
-            self.steps.append(Step(*RULES[op](out, *args, **kwargs), out))
+            self._record(Step(*RULES[op](out, *args, **kwargs), out))
             return out
         if op._schema.is_mutable:
             raise Unsupported(str(op))
@@ -72,7 +103,8 @@ class _Lowering(TorchDispatchMode):
 def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Step], Any]:
     """The prims that `fn(*inputs)` runs, and its result."""
     fake_mode = detect_fake_mode(list(inputs)) or FakeTensorMode()
-    with torch.no_grad(), torch._C._DisableAutocast(), fake_mode, enable_python_dispatcher(), _Lowering() as lowering:
+    lowering = _Lowering(inputs)
+    with torch.no_grad(), torch._C._DisableAutocast(), fake_mode, enable_python_dispatcher(), lowering:
         result = fn(*inputs)
     return lowering.steps, result
 

@@ -98,21 +98,26 @@ def test_results_share_no_memory_with_inputs_or_each_other():
     assert len({t.untyped_storage().data_ptr() for t in (x, *results)}) == 4
 
 
-def test_inputs_may_come_in_another_layout():
-    x = randn(8, 8)
-    region = compiled(lambda x: (x.bfloat16(),), x)
-    for other in (x, x.t(), x[:1].expand(8, 8), randn(8, 16)[:, ::2]):
-        torch.testing.assert_close(region(other)[0], other.bfloat16().contiguous(), check_stride=True)
-
-
-def test_symbolic_sizes_share_one_fusion():
+@pytest.mark.parametrize(
+    "lay_out",
+    [lambda x: x.permute(2, 0, 1), lambda x: x[:1].expand(4, 6, 16), lambda x: x[1:, :, ::2], lambda x: x[:, :1]],
+    ids=["permuted", "expanded", "gaps", "size_one"],
+)
+def test_layouts(lay_out):
     def fn(x):
-        return x.flatten(0, 1).bfloat16(), x.mean(1)
+        return x.bfloat16(), x[1:].transpose(0, 1) * 2, x.sum(1)
+
+    x = lay_out(randn(4, 6, 16))
+    assert_as_eager(compiled(fn, x), fn, x)
+
+
+def test_symbolic_sizes():
+    def fn(x):
+        return x.flatten(0, 1).bfloat16(), x.mean(1), (x[:, 1:] * 2).flatten(0, 1).sum(0)
 
     region = compiled(fn, randn(4, 6, 16), tracing_mode="symbolic")
     for shape in ((4, 6, 16), (5, 9, 16)):
         assert_as_eager(region, fn, randn(*shape))
-    assert len(region.fusions) == 1
 
 
 def test_what_it_leaves_to_torch():

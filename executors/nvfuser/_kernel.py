@@ -1,0 +1,96 @@
+"""A region's FusionDefinition, and the work on the host before and after it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from thunder.core.prims import PrimIDs
+from torch import Tensor
+
+from thunder_amp.executors.nvfuser._define import define
+from thunder_amp.executors.nvfuser._lower import Step, lower
+from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
+
+_VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
+
+
+class Kernel:
+    """Called with tensors laid out as `inputs` are. nvFuser may need several launches for it."""
+
+    def __init__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
+        steps, results = lower(graph, inputs)
+        steps, sources = _without_views_of_inputs(steps, inputs)
+        steps, read = _needed(steps, results)
+        sources = [(tensor, position) for tensor, position in sources if id(tensor) in read]
+        sizes = list({x.node.expr: x for step in steps for x in step.reads() if is_symbolic(x)}.values())
+        expected = [node.meta["val"] for node in graph.graph.output_node().args[0]]
+        self.fusion = define([tensor for tensor, _ in sources], sizes, steps, list(zip(results, expected, strict=True)))
+
+        self._positions = [position for _, position in sources]
+        views = [
+            (i, tensor.shape, tensor.stride(), tensor.storage_offset() - inputs[position].storage_offset())
+            for i, (tensor, position) in enumerate(sources)
+            if tensor is not inputs[position]
+        ]
+        self._views, self._sizes = evaluator(views, inputs), evaluator(sizes, inputs)
+        self._strides = evaluator([tensor.stride() for tensor in expected], inputs)
+        self._device = expected[0].device.index
+        self._is_static = not any(is_symbolic(n) for x in inputs for n in (x.shape if isinstance(x, Tensor) else [x]))
+        self._results_conform = False
+
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        tensors = [args[position] for position in self._positions]
+        for i, shape, strides, offset in self._views(args):
+            tensors[i] = tensors[i].as_strided(shape, strides, tensors[i].storage_offset() + offset)
+        results: list[Tensor] = self.fusion.execute([*tensors, *self._sizes(args)], device=self._device)
+        if self._results_conform:
+            return results
+
+        # Where a result needs no arithmetic, nvFuser returns a view of an input or of another result.
+        seen = {tensor.untyped_storage()._cdata for tensor in tensors}
+        conform = self._is_static
+        for i, strides in enumerate(self._strides(args)):
+            storage = results[i].untyped_storage()._cdata
+            if storage in seen or results[i].stride() != strides:
+                results[i], conform = _with_strides(results[i], strides, copy=storage in seen), False
+            seen.add(storage)
+        self._results_conform = conform
+        return results
+
+
+def _without_views_of_inputs(steps: list[Step], inputs: Sequence[Any]) -> tuple[list[Step], list[tuple[Tensor, int]]]:
+    """The other steps, and the inputs and their views, each with the position of its input.
+
+    On the host a view is free. Inside a fusion, a reshape or a slice often makes nvFuser split the kernel.
+    """
+    sources = {id(x): (x, position) for position, x in enumerate(inputs) if isinstance(x, Tensor)}
+    rest = []
+    for step in steps:
+        if step.prim in _VIEWS and id(step.args[0]) in sources and torch._C._is_alias_of(step.out, step.args[0]):
+            sources[id(step.out)] = step.out, sources[id(step.args[0])][1]
+        else:
+            rest.append(step)
+    return rest, list(sources.values())
+
+
+def _needed(steps: Sequence[Step], results: Sequence[Tensor]) -> tuple[list[Step], set[int]]:
+    """The steps that the results depend on, and the ids of all that those read."""
+    read = {id(result) for result in results}
+    kept = []
+    for step in reversed(steps):
+        if id(step.out) in read:
+            kept.append(step)
+            read.update(id(x) for x in step.reads() if isinstance(x, Tensor))
+    return kept[::-1], read
+
+
+def _with_strides(tensor: Tensor, strides: Sequence[int], *, copy: bool) -> Tensor:
+    # The stride of a dimension of size 1 moves no element.
+    if not copy and all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    result = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple(slice(1 if stride == 0 else None) for stride in strides)
+    result[once].copy_(tensor[once])
+    return result
