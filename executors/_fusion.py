@@ -8,12 +8,13 @@ from thunder_amp._ir import Number, Op, Trace, Value, eliminate_dead_code
 from thunder_amp.executors._partition import Group, Select, partition
 from thunder_amp.executors._region import Body, Region
 from thunder_amp.executors._selection import thunder_executor
+from thunder_amp.executors.inductor import PRODUCTS
 
 
 def _worth_a_kernel(group: Group) -> bool:
     """Torch's own kernel for a single op is as good as a generated one, and needs no compiling."""
     work = [op for op in group.ops if not op.is_view]
-    return len(work) > 1 or work[0].reason is not None
+    return len(work) > 1 or work[0].reason is not None or work[0].target in PRODUCTS
 
 
 def _region(group: Group, needed: set[str], name: str) -> Op:

@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from thunder_amp._ir import Number, Op, Value, map_leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp.executors._backend import Backend
-from thunder_amp.executors.inductor import Inductor
-from thunder_amp.executors.nvfuser import NvFuser
+from thunder_amp.executors.inductor import PRODUCTS, Inductor
+from thunder_amp.executors.nvfuser import NvFuser, is_installed
 
 _BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NvFuser(), Inductor())}
 _THUNDERS_NAMES = dict.fromkeys(("torchcompile", "torchcompile_cat", "torchcompile_xentropy"), "inductor")
@@ -57,6 +57,7 @@ class Selector:
     def __init__(self, backends: Sequence[Backend], unreadable: set[str]) -> None:
         """No kernel may read the `unreadable` inputs: taking a cached weight's address counts as writing to it."""
         self._backends, self.unreadable = backends, unreadable
+        self.tunes_cpu = any(isinstance(backend, Inductor) for backend in backends)
         self._fake_mode = FakeTensorMode()
         self._answers: dict[Hashable, bool] = {}
 
@@ -64,6 +65,8 @@ class Selector:
         reasons = []
         for backend in self._backends:
             if (reason := backend.unavailable(device_type)) is None:
+                if reasons and device_type == "cuda" and isinstance(backend, Inductor) and is_installed():
+                    _warn_once(f"thunder_amp fuses CUDA ops with Inductor: {reasons[0]}")
                 return backend
             reasons.append(reason)
         if reasons and device_type != "meta" and (device_type == "cuda" or isinstance(self._backends[-1], Inductor)):
@@ -80,6 +83,8 @@ class Selector:
             n for meta in metas for n in meta.numbers
         ]
         if any(number.example is None for number in numbers) or not self.unreadable.isdisjoint(op.reads):
+            return None
+        if numbers and op.target in PRODUCTS:  # whether a product is worth fusing depends on its sizes
             return None
         if len({meta.device for meta in metas}) != 1 or not all(meta.strided and meta.numel for meta in metas):
             return None

@@ -9,10 +9,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from thunder_amp._ir import leaves
 from thunder_amp.executors._backend import Kernel
+from thunder_amp.executors._cpu_kernels import LEAST_WORK, has_native_products
 
 aten = torch.ops.aten
 
-# Besides the pointwise ops. Matrix products, attention, random ops and ops that check indices stay with torch.
+# Besides the pointwise ops. Large matrix products, attention, random ops and ops that check indices stay with torch.
 _FUSIBLE = {
     *(aten.view, aten.reshape, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand, aten.alias),
     *(aten.squeeze, aten.unsqueeze, aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
@@ -26,6 +27,9 @@ _FUSIBLE = {
 # Eager raises when these divide an integer by zero; a kernel would crash.
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+_MOST_ROWS = 4
 
 _SETTINGS = {
     "emulate_precision_casts": True,  # round wherever eager rounds
@@ -52,6 +56,21 @@ def _missing_tool(device_type: str) -> str | None:
     return None
 
 
+def _is_bound_by_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A few rows times a weight, as in decoding. A generated loop reads the weight as fast as memory gives it."""
+    low = a.device.type == "cpu" and a.dtype in (torch.bfloat16, torch.float16) and not has_native_products(a.dtype)
+    return low and len(a) <= _MOST_ROWS and b.stride(0) == 1 and len(a) * b.numel() >= LEAST_WORK
+
+
+def _product_as_sums(*operands: torch.Tensor) -> torch.Tensor:
+    from torch._inductor.inductor_prims import force_stride_order
+
+    *bias, a, b = operands
+    rows = force_stride_order(a.float(), (a.shape[1], 1))  # stored, or it would be worked out again for each column
+    total = (rows.unsqueeze(1) * b.t().float()).sum(-1)
+    return (total + bias[0].float() if bias else total).to(a.dtype)
+
+
 class Inductor:
     name = "inductor"
     prefix = "Inductor"
@@ -72,6 +91,8 @@ class Inductor:
             return False
         if op.overloadpacket in _DIVISIONS and not any(dtype.is_floating_point for dtype in dtypes):
             return False
+        if op in PRODUCTS:
+            return not kwargs and len(dtypes) == 1 and _is_bound_by_memory(*args[-2:])
         if op.overloadpacket in _FUSIBLE:
             return True
         generated = op in decomposition.select_decomp_table() or (
@@ -89,7 +110,8 @@ class Inductor:
         fake_mode = expected[0].fake_mode
         with config.patch(_SETTINGS):
             with fake_mode:
-                decomposed = make_fx(_with_layouts(graph, expected), decomposition_table=select_decomp_table())(*inputs)
+                table = {**select_decomp_table(), **dict.fromkeys(PRODUCTS, _product_as_sums)}
+                decomposed = make_fx(_with_layouts(graph, expected), decomposition_table=table)(*inputs)
             output = decomposed.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(expected)))
             output.meta["original_output_strides"] = [x.stride() for x in expected]

@@ -1,5 +1,6 @@
 """Python's rules for reading and writing attributes, followed step by step so that each step is guarded."""
 
+import collections
 import contextlib
 import threading
 import types
@@ -9,12 +10,16 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python.effects import Effects
-from thunder_amp._capture.python.guards import MISSING, MODULE_MEMBERS, Guards, Source, is_literal
-from thunder_amp._capture.python.native import is_interpreted
+from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source, is_literal
+from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-_C_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_FUNCTIONS_OF = {staticmethod: ("__func__",), classmethod: ("__func__",), property: ("fget", "fset", "fdel")}
+_C_FIELDS = (
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    type(collections.namedtuple("Fields", "field").field),
+)
 # Their C code looks attributes up as `object` does.
 _ORDINARY = (object, dict, list, tuple, set, frozenset, BaseException, types.SimpleNamespace, threading.local)
 
@@ -58,6 +63,8 @@ class Attributes:
                 f"{guards.constant(owner.__dict__)}[{name!r}] is {guards.constant(value)}", f"{path} was replaced"
             )
             guards.adopt(value, path)
+            for part in _FUNCTIONS_OF.get(type(value), ()):
+                guards.adopt(getattr(value, part), path)
         return value
 
     def special(self, obj: Any, name: str) -> Any:
@@ -76,6 +83,8 @@ class Attributes:
         else:
             return None
         source = self._guards.source(obj)
+        if source is None and self._came_unseen(obj):
+            source = self._guards.adopt(obj, f"a {kind.__name__}")
         if source is not None and id(obj) not in self._namespaces:
             if issubclass(kind, types.ModuleType):
                 known = self._guards.adopt(namespace, source.path)
@@ -90,6 +99,11 @@ class Attributes:
             known.attributes = True
             self._namespaces[id(obj)] = known
         return namespace
+
+    def _came_unseen(self, obj: Any) -> bool:
+        """We see the making of every instance of an interpreted class. Any other is old, and native code gave it."""
+        made_natively = isinstance(obj, (*CONTAINERS, BaseException, torch.Tensor, type))
+        return id(obj) not in self._created and not made_natively and is_interpreted_class(type(obj))
 
     def get(self, obj: Any, name: str) -> Any:
         kind = type(obj)

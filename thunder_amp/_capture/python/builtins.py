@@ -125,6 +125,8 @@ class Builtins:
                 raise UnsupportedError(
                     f"A random number from Python or NumPy would be drawn once and then reused. Draw it with torch. {USE_DYNAMO}"
                 )
+        elif kind is types.WrapperDescriptorType and fn.__name__ == "__next__":
+            return self._machine.advance
         elif kind is types.MethodDescriptorType and (source := self._guards.source(receiver)) is not None:
             if not isinstance(receiver, (*CONTAINERS, type)) and fn.__objclass__.__module__ not in _HARMLESS_STATE:
                 self._report_unguarded(f"the state of {source.path}, a {type(receiver).__name__} object")
@@ -319,6 +321,8 @@ class Builtins:
     def _wrapt(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A function decorated with wrapt, as NeMo's are."""
         enabled = fn._self_enabled
+        for part in (fn._self_wrapper, getattr(fn.__wrapped__, "__func__", fn.__wrapped__)):
+            self._guards.adopt(part, fn.__name__)
         if enabled is not None and not (self._machine.call(enabled) if callable(enabled) else enabled):
             return self._machine.call(fn.__wrapped__, *args, **kwargs)
         return self._machine.call(fn._self_wrapper, fn.__wrapped__, fn._self_instance, args, kwargs)
@@ -342,6 +346,7 @@ class Builtins:
     def _cached(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A function under `lru_cache`. Its cache must never come to hold a fake tensor."""
         if any(isinstance(x, torch.Tensor) for x in leaves((args, kwargs))):
+            self._guards.adopt(fn.__wrapped__, fn.__name__)
             return self._machine.call(fn.__wrapped__, *args, **kwargs)
         self._guards.escape((args, kwargs), pin=True)
         args = _concrete(args)

@@ -194,9 +194,11 @@ class Frames:
 
     def _resume(self, frame: Frame, *sent: Any) -> tuple[Any, INTERPRETER_SIGNALS]:
         frame.interpreter_stack._stack.extend(sent)
+        # The garbage collector may close a generator while another exception is on its way up.
+        pending = self.runtime.curexc
         result, status = interpreter._run_frame(frame, self._compile_context, self.runtime)
+        error, self.runtime.curexc = self.runtime.curexc, pending
         if status is _RAISED:
-            error, self.runtime.curexc = self.runtime.curexc, None
             raise error
         return result, status
 

@@ -9,7 +9,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import torch
@@ -120,9 +120,10 @@ class Guards:
 
     def adopt(self, value: Any, path: str) -> Source:
         """Know an object that is the same one on every call, such as a class or a module's globals."""
-        if id(value) not in self._sources:
-            self._sources[id(value)] = Source(self.constant(value), path, value, pinned=True)
-        return self._sources[id(value)]
+        source = self._sources.get(id(value)) or Source(self.constant(value), path, value, pinned=True)
+        if value is not None:
+            self._sources[id(value)] = source
+        return source
 
     def alias(self, code: str, value: Any, path: str) -> Source:
         """Know an object whose type needs no check, such as a `__dict__`."""
@@ -154,7 +155,7 @@ class Guards:
             self.require(f"type({code}) is {self.constant(kind)}", f"{path} is no longer a method")
             self.read(f"{code}.__func__", value.__func__, path, pin=True)
             self.read(f"{code}.__self__", value.__self__, path.rpartition(".")[0] or "self")
-        elif kind is BuiltinFunctionType:  # a method of a built-in object
+        elif kind in (BuiltinFunctionType, MethodWrapperType):  # a method of a built-in object
             self.require(f"{code}.__name__ == {value.__name__!r}", f"{path} was replaced")
             self.read(f"{code}.__self__", value.__self__, f"{path}.__self__")
         else:

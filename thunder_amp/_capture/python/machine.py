@@ -50,9 +50,12 @@ class Machine:
         self.frames = Frames(self, record_history)
         self.lookasides: list[Lookasides] = []
         self.failure: BaseException | None = None
+        self.native_site: Site | None = None  # set by code that has no frames here but knows its own lines
 
     def site(self) -> Site:
         """The innermost line of the user's own code; failing that, of torch's modules."""
+        if self.native_site is not None:
+            return self.native_site
         for packages in (_LIBRARIES, ("thunder", "thunder_amp")):
             for frame in reversed(self.frames.stack):
                 if not within(frame.globals.get("__name__", ""), packages):
@@ -133,7 +136,7 @@ class Machine:
             and not is_interpreted(type(kind).__call__)
         ):
             obj = self.natively(kind, args, kwargs)
-            if new is object.__new__ and init is object.__init__:
+            if new is object.__new__:
                 self.created[id(obj)] = obj
             return obj
         if is_interpreted(new):

@@ -17,6 +17,7 @@ _INTERPRETED = (
     *("torch.utils._pytree", "torch.utils._contextlib", "torch.utils.hooks", "torch.utils.checkpoint"),
     *("torch.distributed.algorithms._checkpoint", "torch.fx.graph_module", "torch.optim"),
     "thunder_amp._capture.python.polyfills",
+    "thunder_amp._jit.twin",
 )
 
 
@@ -32,6 +33,10 @@ def _is_native_module(module: str) -> bool:
 def home(function: FunctionType) -> str:
     """The module whose code it is; `functools.wraps` overwrites `__module__`."""
     return str(function.__globals__.get("__name__", ""))
+
+
+def is_interpreted_class(kind: type) -> bool:
+    return kind.__new__ is object.__new__ and not _is_native_module(kind.__module__)
 
 
 def is_interpreted(function: Any) -> bool:

@@ -50,12 +50,7 @@ class Builder:
             return variable
         if issubclass(kind, CONTAINERS):
             return self._container(value)
-        if (
-            kind is types.FunctionType
-            and value.__closure__ is not None
-            or id(value) in self._created
-            and kind is types.FunctionType
-        ):
+        if kind is types.FunctionType and (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
             return self._function(value)
         if kind is types.CellType:
             variable = self._assign(value, f"{guards.constant(kind)}()")

@@ -19,13 +19,17 @@ from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import leaves
-from thunder_amp._paths import ModulePaths, is_method
+from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES, plain_tensors
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _DISTRIBUTED_QUERIES = ("is_available", "is_initialized", "get_rank", "get_world_size", "get_backend")
 ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it compiles
+
+
+def traced_as(obj: Any, attribute: str) -> Any:
+    """None. But while it is being traced, this attribute of `obj`, which then goes by the name of `obj` itself."""
 
 
 def _uncompiled(fn: Any) -> Any:
@@ -57,6 +61,7 @@ class TorchApi:
             getattr(torch.autograd.Function.apply, "__func__", self._apply): self._apply,
             torch.utils.checkpoint.checkpoint: self._checkpoint,
             torch.compiler.is_compiling: lambda: True,
+            traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
             torch.Generator: self._generator,
@@ -74,6 +79,9 @@ class TorchApi:
             },
         }
         self._table = {id(fn): (fn, lookaside) for fn, lookaside in table.items()}
+
+    def stand_in(self, fn: Any, lookaside: Callable[..., Any]) -> None:
+        self._table[id(fn)] = fn, lookaside
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         if id(fn) in self._table:
@@ -111,6 +119,10 @@ class TorchApi:
             if getattr(callback, "__closure__", None) or isinstance(callback, (types.MethodType, functools.partial)):
                 self._refuse(f"{fn.__name__} with a function that captures variables, not takes them as operands,")
         return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
+
+    def _traced_as(self, obj: Any, attribute: str) -> Any:
+        value, source = getattr(obj, attribute), self._guards.source(obj)
+        return value if source is None else self._guards.read(f"{source.variable}.{attribute}", value, source.path)
 
     def _traced(self, value: Any) -> Any:
         return self._machine.callback(value) if callable(value) else value
@@ -158,18 +170,23 @@ class TorchApi:
     def _call_module(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         machine = self._machine
         path = self._path_of(module)
-        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            raise UnsupportedError(
+                f"{path} is a DistributedDataParallel, which must run outside the trace. Compile the module, not a "
+                "function that calls it: thunder_amp.jit(model)."
+            )
+        if is_sharded(module):
             raise UnsupportedError(
                 f"{path} has a fully_shard of its own, which must run outside the trace. Compile each sharded block, "
                 "not the model around them: model.layers[i] = thunder_amp.jit(model.layers[i])."
             )
         self.modules.append((path, type(module)))
         try:
-            if self._has_hooks(module, _BACKWARD_HOOKS):
+            if (has_backward_hooks := self._has_hooks(module, _BACKWARD_HOOKS)) and module._get_backward_hooks()[1]:
                 raise UnsupportedError(
-                    f"{path} has a backward hook. Put it on the compiled module itself, or on a tensor. {USE_DYNAMO}"
+                    f"{path} has a hook from the deprecated register_backward_hook. Use register_full_backward_hook."
                 )
-            if self._has_hooks(module, _FORWARD_HOOKS):
+            if has_backward_hooks or self._has_hooks(module, _FORWARD_HOOKS):
                 return machine.interpret(torch.nn.Module._call_impl, (module, *args), kwargs)  # type: ignore[arg-type]
             return machine.call(machine.attributes.get(module, "forward"), *args, **kwargs)
         finally:

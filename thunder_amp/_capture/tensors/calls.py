@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from thunder_amp._capture.tensors import opaque, special
+from thunder_amp._capture.tensors import opaque, reentrant, special
 from thunder_amp._capture.tensors.overrides import (
     autocast_devices,
     is_overridable,
@@ -26,10 +26,11 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import CastReason, Number, Op, Rule, Site, Value, leaves, map_leaves
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._spellings import CONVERSIONS
-from thunder_amp._state import DEVICE_TYPES
+from thunder_amp._state import DEVICE_TYPES, AutocastState
 
 # Without autocast: the casts that a call makes (from, to), and the dtypes of its results. None if it raises.
 _Baseline = tuple[Counter[tuple[torch.dtype, torch.dtype]], list[torch.dtype]] | None
+Place = tuple[str | None, int | None, str]  # a file, a line, and the name of a call on it
 # What ops on fake tensors raise, for bad arguments as well as for good ones that they cannot follow.
 _FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
 _PYTHON_KERNELS = torch._C.DispatchKey.PythonDispatcher
@@ -40,6 +41,10 @@ def _name(fn: Callable[..., Any]) -> str:
     if name in ("__get__", "__set__"):  # a property
         name = getattr(getattr(fn, "__self__", None), "__name__", "attribute")
     return re.sub(r"\W", "_", name.strip("_") if name.startswith("__") else name)
+
+
+def place(site: Site, call: str) -> Place:
+    return site.filename, site.line, call
 
 
 class _CastCounter(TorchDispatchMode):
@@ -75,6 +80,7 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.recorder, self.host, self.policy = recorder, host, policy
         self.in_backward = False
+        self.opaque_at: set[Place] = set()  # calls whose backward fakes could not follow
         self._current: Site | None = None
         self._baselines: dict[Hashable, _Baseline] = {}
         self._sites: list[tuple[int, Site]] = []  # by the number of the first autograd node that the call made
@@ -84,10 +90,13 @@ class Calls(TorchFunctionMode):
         if self._current is not None:
             return self._current
         if self.in_backward and (node := torch._C._current_autograd_node()) is not None:
-            index = bisect.bisect_right(self._sites, node._sequence_nr(), key=lambda entry: entry[0]) - 1
-            if index >= 0:
-                return self._sites[index][1]
+            return self.site_of(node) or self.host.site()
         return self.host.site()
+
+    def site_of(self, node: torch.autograd.graph.Node) -> Site | None:
+        """The call that made an autograd node."""
+        index = bisect.bisect_right(self._sites, node._sequence_nr(), key=lambda entry: entry[0]) - 1
+        return self._sites[index][1] if index >= 0 else None
 
     def __torch_function__(self, fn: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -107,6 +116,7 @@ class Calls(TorchFunctionMode):
         named = map_leaves(self.recorder.name_of, ([x for x in args if _is_plain(x)], _plain_items(kwargs)))
         cache_enabled = torch.is_autocast_cache_enabled()
         self._current, result = site, None
+        self.recorder.autocast = AutocastState.read() if torch._C._is_any_autocast_enabled() else None
         try:
             with self.recorder.collecting() as ops, _recordable():
                 override = self._override(fn, args, kwargs)
@@ -115,7 +125,7 @@ class Calls(TorchFunctionMode):
             self.recorder.ops += ops  # a checkpoint ends its recomputation by raising
             raise
         finally:
-            self._current = None
+            self._current = self.recorder.autocast = None
         if ops:
             site = self._attribute(fn, args, kwargs, result, ops, site, override, cache_enabled)
             for op in ops:
@@ -136,12 +146,10 @@ class Calls(TorchFunctionMode):
         return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
     def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if opaque.always(fn) or (self.opaque_at and place(self.host.site(), _name(fn)) in self.opaque_at):
+            return self._opaque(fn, args, kwargs)
         try:
-            return (
-                special.evaluate(self.host, fn, args, kwargs)
-                if not opaque.always(fn)
-                else self._opaque(fn, args, kwargs)
-            )
+            result = special.evaluate(self.host, fn, args, kwargs)
         except UnsupportedError:
             raise
         except _FAILURES as error:
@@ -154,6 +162,11 @@ class Calls(TorchFunctionMode):
                 with self.recorder.fakes.python_kernels():
                     return self._run(fn, args, kwargs)
             return self._opaque(fn, args, kwargs, error)
+        if any(reentrant.hides_casts(op) for op in self.recorder.ops):
+            if autocast_devices((args, kwargs)) and self.recorder.fakes.have_values:
+                self.recorder.ops.clear()
+                return self._opaque(fn, args, kwargs)
+        return result
 
     def _opaque(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: Exception | None = None) -> Any:
         return opaque.record(self.recorder, _name(fn), fn, args, kwargs, cause)

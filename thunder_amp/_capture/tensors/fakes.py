@@ -52,11 +52,20 @@ class Fakes:
         logger = logging.getLogger(FakeTensor.__module__)
         logger.addFilter(_drop)
         try:
-            # Torch's C++ composites cannot take symbolic sizes; their Python twins can.
-            with self.mode, enable_python_dispatcher() if self._symbolic else contextlib.nullcontext():
+            with self.mode:
                 yield
         finally:
             logger.removeFilter(_drop)
+
+    def python_kernels(self) -> contextlib.AbstractContextManager[Any]:
+        """Some of torch's C++ kernels cannot take symbolic sizes; their Python twins can."""
+        return enable_python_dispatcher() if self.symbols else contextlib.nullcontext()
+
+    @property
+    def have_values(self) -> bool:
+        """Whether the caller's own tensors are real, and not fake or meta ones in their turn."""
+        with torch._C.DisableTorchFunction():
+            return not any(x.real.is_meta or isinstance(x.real, FakeTensor) for x in self.inputs.values())
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, FakeTensor) and value.fake_mode is self.mode
@@ -64,7 +73,7 @@ class Fakes:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
         """Fake tensors made in here are not recorded."""
-        with plain_tensors(), self.mode:
+        with plain_tensors(), self.mode, self.python_kernels():
             yield
 
     def _symbol(self, key: Hashable, size: int) -> Any:
@@ -113,7 +122,7 @@ class Fakes:
             dtype, device, requires_grad, is_leaf = real.dtype, real.device, real.requires_grad, real.is_leaf
             name = self._names.like(f"t_{path}")
             Value(name, TensorMeta.of(real))  # refuses what Thunder cannot hold, before a fake needs that device
-            with self.mode, torch.enable_grad():
+            with self.mode, self.python_kernels(), torch.enable_grad():
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).requires_grad_(requires_grad)
                 if not is_leaf:  # unlike a leaf, it may be written into
                     fake = torch._C._functions.DelayedError("stands for the caller's graph", 1)(fake)

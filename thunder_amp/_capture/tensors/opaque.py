@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,9 +15,16 @@ from thunder_amp._ir import Handle, Site, TensorMeta
 from thunder_amp._state import AutocastState, plain_tensors
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
-ALWAYS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+# These run torch.compile on the functions that they are given.
+HIGHER_ORDER = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
 
 Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
+
+
+def always(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` is not even tried on fakes."""
+    return fn in _RECURRENT or (isinstance(fn, FunctionType) and fn.__module__.startswith(HIGHER_ORDER))
 
 
 @dataclass
@@ -29,6 +37,7 @@ class _Call:
     needs_grad: list[bool]
     site: Site
     results: Sequence[TensorMeta] = ()
+    written: Sequence[int] = ()  # the tensors that it writes into
 
     def evaluate(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
         arguments = list(self.constants)
@@ -73,7 +82,9 @@ class _Recorded(torch.autograd.Function):
         outputs = _empty(recorder, call.results)
         ctx.recorder, ctx.call, ctx.tape, ctx.fakes = recorder, call, Handle(recorder.names.numbered("tape")), fakes
         ctx.name = recorder.names.like(f"opaque_{call.site.call}")
-        recorder.emit(call.forward, fakes, (ctx.tape, [recorder.define(x) for x in outputs]), name=ctx.name, keep=True)
+        output = ctx.tape, [recorder.define(x) for x in outputs]
+        mutates = tuple(recorder.name_of(fakes[index]).name for index in call.written)
+        recorder.emit(call.forward, fakes, output, name=ctx.name, keep=True, mutates=mutates)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for x, flag in zip(outputs, differentiable, strict=True) if not flag))
         return tuple(outputs)
@@ -96,6 +107,8 @@ def _sample(recorder: Recorder, fake: torch.Tensor) -> torch.Tensor:
             return source.real.detach().clone()
     sample = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
     sample.untyped_storage().fill_(0)
+    if sample.is_floating_point() and 0 not in strides and sample.itemsize > 1:
+        sample.uniform_(0.1, 0.9)  # within most domains, and no singular matrix
     return sample
 
 
@@ -116,6 +129,8 @@ def record(
         f"{name} needs the values of a tensor, which are not known while tracing; so does any control flow that "
         f"depends on them. {USE_DYNAMO}"
     )
+    if cause is not None and not recorder.fakes.have_values:
+        raise cause
     autocast = replace(AutocastState.read(), cache_enabled=False)
     gpus = {x.device for x in fakes if x.is_cuda}
     with plain_tensors(), torch.random.fork_rng(gpus):
@@ -136,12 +151,17 @@ def record(
                 raise value_dependent from error
             raise error from None
         results, result_spec = pytree.tree_flatten(result)
-        if versions != [x._version for x in samples] or not all(
-            x is None or isinstance(x, torch.Tensor) for x in results
-        ):
+        if not all(x is None or isinstance(x, torch.Tensor) for x in results):
             raise value_dependent from cause
         tensors = [x for x in results if x is not None]
+        call.written = [index for index, x in enumerate(samples) if x._version != versions[index]]
+        if (call.written and any(needs_grad)) or any(torch._C._is_alias_of(x, y) for x in samples for y in tensors):
+            raise UnsupportedError(
+                f"Fake tensors cannot follow {name}, and it cannot run as one call either, since it returns the memory "
+                f"of an argument or writes into one under autograd. {USE_DYNAMO}"
+            ) from cause
         call.results = [TensorMeta.of(x) for x in tensors]
         differentiable = [x.requires_grad for x in tensors]
     outputs = iter(_Recorded.apply(recorder, call, differentiable, *fakes))
+    torch.autograd.graph.increment_version([fakes[index] for index in call.written])
     return pytree.tree_unflatten([None if x is None else next(outputs) for x in results], result_spec)

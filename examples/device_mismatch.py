@@ -1,0 +1,24 @@
+"""Autocast for one device type leaves the tensors of another alone."""
+
+import thunder
+import torch
+import torch.nn.functional as F
+
+import thunder_amp
+
+linear = thunder_amp.jit(F.linear, executors=["torch"])
+x, weight = torch.randn(2, 4), torch.randn(3, 4)  # on the CPU
+
+
+def report(regions):
+    dtype = linear(x, weight).dtype
+    casts = str(thunder.last_traces(linear)[1]).count("convert_element_type")
+    print(f"{regions:24} eager {F.linear(x, weight).dtype}, thunder_amp {dtype} with {casts} casts")
+
+
+# What torch.autocast("cuda") does. Its constructor would switch itself off on a machine without a GPU.
+torch.set_autocast_enabled("cuda", True)
+report("CUDA autocast:")
+with torch.autocast("cpu", torch.bfloat16):
+    report("CUDA and CPU autocast:")
+torch.set_autocast_enabled("cuda", False)

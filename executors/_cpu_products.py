@@ -1,0 +1,86 @@
+"""Chooses a kernel, and a layout for the cached weight, for each low-precision matrix product on the CPU."""
+
+from dataclasses import replace
+
+import torch
+
+from thunder_amp._cache import CachedCasts, Layout
+from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code
+from thunder_amp.executors import _cpu_kernels as kernels
+
+aten = torch.ops.aten
+
+_WIDENED = {
+    aten.mm.default: kernels.widened_mm,
+    aten.addmm.default: kernels.widened_addmm,
+    aten.bmm.default: kernels.widened_bmm,
+}
+
+
+def _is_large_product(op: Op) -> bool:
+    if op.target not in _WIDENED or op.kwargs:
+        return False
+    a, b = (x.meta for x in op.args[-2:])
+    same_dtype = all(x.meta.dtype is a.dtype and x.meta.strided for x in op.tensors)
+    low = a.device.type == "cpu" and a.dtype in (torch.bfloat16, torch.float16)
+    known = all(number.example is not None for x in op.tensors for number in x.meta.numbers)
+    return low and same_dtype and known and a.numel * b.example_shape[-1] >= kernels.LEAST_WORK
+
+
+def widen_products(trace: Trace) -> Trace:
+    """Needs a fused trace. Leaves its unfused products to float32 BLAS, on a CPU that cannot multiply their dtype."""
+    slow = {op for op in trace.ops if _is_large_product(op) and not kernels.has_native_products(op.output.meta.dtype)}
+    ops = [Op.call(_WIDENED[op.target], op.args, op.output, site=op.site) if op in slow else op for op in trace.ops]
+    return trace.derive("Choice of CPU kernels", ops) if slow else trace
+
+
+def _products_with(copy: Value, readers: dict[str, list[Op]]) -> tuple[list[Op], bool] | None:
+    """The products whose second operand is `copy`, and whether they transpose it; None if it has other uses."""
+    users = readers.get(copy.name, [])
+    transposed = all(op.target is aten.t.default for op in users)
+    operands = [op.output for op in users] if transposed else [copy]
+    products = []
+    for operand in operands:
+        for op in readers.get(operand.name, []):
+            has_plain_bias = len(op.args) == 2 or (op.target is aten.addmm.default and len(op.args[0].meta.shape) == 1)
+            is_weight = [x.name == operand.name for x in op.inputs] == [False] * (len(op.inputs) - 1) + [True]
+            if not (_is_large_product(op) and op.target is not aten.bmm.default and has_plain_bias and is_weight):
+                return None
+            if len(op.args) == 3 and op.args[0].meta.shape != op.output.meta.shape[1:]:
+                return None
+            products.append(op)
+    return (products, transposed) if products and not copy.meta.numbers else None
+
+
+def arrange_weights(trace: Trace) -> Trace:
+    """Needs a forward trace that has no backward. Leaves it asking the cache for the layouts that suit its products."""
+    readers: dict[str, list[Op]] = {}
+    for op in trace.bound_symbols:
+        for name in op.reads:
+            readers.setdefault(name, []).append(op)
+    changed: dict[Op, Op] = {}
+    renames: dict[str, Value] = {}
+
+    def choose(copy: Value) -> Layout | None:
+        if (found := _products_with(copy, readers)) is None:
+            return None
+        products, transposed = found
+        if kernels.has_native_products(copy.meta.dtype):
+            for op in products:
+                args = op.args[-2], copy, op.args[0] if len(op.args) == 3 else None, transposed
+                changed[op] = Op.call(kernels.packed_linear, args, op.output, site=op.site)
+            return kernels.PACKED[transposed]
+        if transposed or copy.meta.strides[0] == 1:
+            return None
+        renames[copy.name] = Value(copy.name, replace(copy.meta, strides=(1, copy.meta.shape[0])))
+        return kernels.COLUMN_MAJOR
+
+    for op in trace.ops:
+        if isinstance(op.target, CachedCasts) and any(layouts := [choose(copy) for copy in op.output]):
+            requests = [replace(r, layout=layout) for r, layout in zip(op.target.requests, layouts, strict=True)]
+            output = [renames.get(copy.name, copy) for copy in op.output]
+            changed[op] = op.from_bsym(target=CachedCasts(requests, op.target.lifetime), output=output)
+    if not changed:
+        return trace
+    trace = trace.derive("", [changed.get(op, op).renamed(renames) for op in trace.ops])
+    return trace.derive("Choice of weight layouts", eliminate_dead_code(trace))

@@ -1,0 +1,92 @@
+"""The choice of kernels and weight layouts for low-precision products on the CPU."""
+
+import pytest
+import thunder
+import torch
+from torch import nn
+
+import thunder_amp
+from tests.helpers import assert_like_eager, assert_same, gradients, regions
+from thunder_amp.executors import _cpu_kernels as kernels
+from thunder_amp.executors import inductor
+
+ONE_ROUNDING = 2**-7  # of a bfloat16 result; sums in another order may tip one
+
+
+@pytest.fixture
+def without_native_products(monkeypatch):
+    for module in (kernels, inductor):
+        monkeypatch.setattr(module, "has_native_products", lambda dtype: False)
+
+
+class Conv1D(nn.Module):
+    """GPT-2's linear layer, whose weight is not transposed."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(inputs, outputs) / 16), nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight)
+
+
+@pytest.mark.parametrize("rows, inner, columns", [(3, 5, 7), (70, 9, 4), (4, 300, 5), (5, 9, 90), (40, 50, 60)])
+def test_widened_products_in_blocks(monkeypatch, rows, inner, columns):
+    monkeypatch.setattr(kernels, "_BLOCK", 128)
+    a, b, bias = (torch.randn(shape).bfloat16() for shape in [(2, rows, inner), (2, columns, inner), (columns,)])
+    assert_same(kernels.widened_bmm(a, b.mT), torch.bmm(a, b.mT), ONE_ROUNDING)
+    assert_same(kernels.widened_mm(a[0], b[0].T), a[0] @ b[0].T, ONE_ROUNDING)
+    assert_same(kernels.widened_addmm(bias, a[0], b[0].T), torch.addmm(bias, a[0], b[0].T), ONE_ROUNDING)
+
+
+def test_training_uses_widened_products(without_native_products):
+    made = []
+
+    def scenario(jit):
+        layer, x = nn.Linear(64, 64, bias=False), torch.randn(16, 64).bfloat16().requires_grad_()
+        made.append(jit(layer))
+        with torch.autocast("cpu"):
+            y = made[-1](x)
+        return y, gradients(y, x, layer.weight)
+
+    assert_like_eager(scenario, thunder_amp.jit, ONE_ROUNDING)
+    assert str(thunder.last_backward_traces(made[-1])[-1]).count("= widened_mm(") == 2
+
+
+def decode(made):
+    def scenario(jit):
+        model, seen = nn.Sequential(nn.Linear(256, 256), Conv1D(256, 256)), []
+        made.append(jit(model))
+        for step in range(5):
+            if step == 3:
+                model[1].weight.data.neg_()
+            with torch.no_grad(), torch.autocast("cpu"):
+                seen.append(made[-1](torch.randn(1, 256).bfloat16()))
+        return seen
+
+    return scenario
+
+
+def test_single_rows_are_fused_with_their_weights_laid_out_for_it(without_native_products):
+    made = []
+    assert_like_eager(decode(made), thunder_amp.jit, 2 * ONE_ROUNDING)
+    (region,) = regions(thunder.last_traces(made[-1])[-1])
+    assert [op.sym.name for op in region.subsymbols].count("addmm") == 2
+    assert region._call_ctx["Inductor0"].unfused_because is None
+
+
+def test_reused_weights_are_packed(monkeypatch):
+    """A CPU without bfloat16 instructions cannot pack that dtype, so there oneDNN gets the same values in float32."""
+    ops, packed_calls = torch.ops.mkldnn, []
+    dtype = torch.bfloat16 if kernels.has_native_products(torch.bfloat16) else torch.float32
+    reorder, linear = ops._reorder_linear_weight, ops._linear_pointwise
+
+    def multiply(x, weight, bias, *rest):
+        packed_calls.append(1)
+        return linear(x.to(dtype), weight, bias.to(dtype), *rest).bfloat16()
+
+    monkeypatch.setattr(kernels, "has_native_products", lambda dtype: True)
+    monkeypatch.setattr(ops, "_reorder_linear_weight", lambda weight: reorder(weight.to(dtype)))
+    monkeypatch.setattr(ops, "_linear_pointwise", multiply)
+    assert_like_eager(decode([]), thunder_amp.jit, 2 * ONE_ROUNDING)
+    assert len(packed_calls) == 7  # of 10: not at a copy's first use
