@@ -125,8 +125,8 @@ class _Scheduler:
         """Whether less is alive after `op` than before, which leaves more room for a waiting group's results."""
         dying = {base for base in map(self.storages.base, op.reads) if self.last_reader[base] is op}
         dying -= {base for group in self.open for base in group.bases}
-        freed = sum(self.trace.values[base].meta.nbytes for base in dying if base in self.trace.values)
-        return freed > sum(x.meta.nbytes for x in op.outputs)
+        freed = sum(x.meta.nbytes for x in map(self.trace.values.get, dying) if isinstance(x, Value))
+        return freed > sum(x.meta.nbytes for x in op.outputs if isinstance(x, Value))
 
     def _waits_in_vain(self, group: Group, now: Op) -> bool:
         """Whether the group can grow no more, and holds more memory while it waits than once it has run."""

@@ -32,8 +32,14 @@ class Outputs:
         elif not isinstance(number := Number.of(value), Number) or number.example is not None:
             return f"({number})"
         code = f"out[{self.index(value)}]"
+        if isinstance(value, torch.Tensor) and not value.requires_grad and self._lies_in_trainable_input(value):
+            return f"{code}.detach()"  # a view inherits requires_grad, even one made with grad mode off
         is_new_leaf = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
         return f"{code}.requires_grad_()" if is_new_leaf else code
+
+    def _lies_in_trainable_input(self, fake: torch.Tensor) -> bool:
+        inputs = self._recorder.fakes.inputs.values()
+        return any(x.edge is not None and torch._C._is_alias_of(x.fake, fake) for x in inputs)
 
     def detached_code(self, value: Any) -> str:
         """For objects that the autograd node will hold: a tensor that held the node in turn would never be freed."""
@@ -99,6 +105,16 @@ def make_cotangents(recorder: Recorder, outputs: list[torch.Tensor]) -> list[tor
         for cotangent in cotangents:
             recorder.define(cotangent)
     return cotangents
+
+
+def autograd_nodes(outputs: list[torch.Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 def run_backward(outputs: list[torch.Tensor], cotangents: list[torch.Tensor], inputs: list[Input]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,9 +18,11 @@ from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.rebuild import Builder
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.result import Capture
-from thunder_amp._capture.tensors.calls import Calls
+from thunder_amp._capture.tensors.calls import Calls, Place, place
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
+from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, leaves
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy
@@ -39,9 +42,21 @@ def capture(
     record_history: bool,
 ) -> Capture:
     """Raises what the function raises, or UnsupportedError. Either way no object of the user's stays changed."""
-    session = _Session(fn, history, symbolic, policy, record_history)
-    # In a context of its own, what the function does to context variables needs no undoing.
-    return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
+    opaque_at: set[Place] = set()
+    first_error = None
+    while True:
+        session = _Session(fn, history, symbolic, policy, record_history)
+        session.calls.opaque_at = opaque_at
+        try:
+            # In a context of its own, what the function does to context variables needs no undoing.
+            return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
+        except Exception as error:
+            # A call whose backward fails on fakes is left to autograd, which runs it only if a gradient gets there.
+            first_error = first_error or error
+            site = session.differentiating
+            if site is None or symbolic or isinstance(error, UnsupportedError) or place(site, site.call) in opaque_at:
+                raise first_error from first_error.__cause__
+            opaque_at.add(place(site, site.call))
 
 
 def _invoke(fn: Callable[..., Any], *args: Any) -> None:
@@ -65,9 +80,11 @@ class _Session:
         self.machine = Machine(self.guards, record_history)
         self.builtins = Builtins(self.machine, self.report_unguarded)
         self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None))
+        self.torch_api.stand_in(torch.utils.hooks.BackwardHook, functools.partial(RecordedHooks, self))
         self.machine.lookasides += [self.builtins, self.torch_api, Graphs(self.machine, self.torch_api, self.recorder)]
         self.outputs = ending.Outputs(self.recorder, self._variable_of)
         self.uniform: dict[int, torch.Tensor] = {}
+        self.differentiating: Site | None = None  # the call whose backward is being recorded
         self._unguarded: dict[str, None] = {}
         self._late: list[tuple[Handle, Callable[[], str]]] = []
         self._late_builder = Builder(self.guards, self.machine.created, self.outputs.detached_code, "held")
@@ -214,9 +231,6 @@ class _Session:
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
         with torch._C.DisableTorchFunction():
             weights = {source.value.name: source.path.removeprefix("self.") for source in inputs if source.is_weight}
-            plain = not any(
-                source.real.is_meta or isinstance(source.real, torch._subclasses.FakeTensor) for source in inputs
-            )
         return Capture(
             forward=Trace(
                 "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
@@ -225,7 +239,7 @@ class _Session:
             output_kinds=kinds,
             cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
             weights=weights,
-            plain_inputs=plain,
+            plain_inputs=self.fakes.have_values,
             module_classes=self.torch_api.paths.classes,
             outermost_modules=self.torch_api.paths.roots,
             guards=self.guards.lines,
@@ -242,12 +256,18 @@ class _Session:
     def _record_backward(self, roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> list[Value | None]:
         self.calls.in_backward = True
         self.machine.effects.end_forward(self._replay_in_backward)
+        for node in ending.autograd_nodes(roots):
+            node.register_prehook(functools.partial(self._note_site, self.calls.site_of(node)))
         try:
             with self._recording():
                 grads = ending.run_backward(roots, cotangents, list(self.fakes.inputs.values()))
         finally:
             self._raise_failure()
+        self.differentiating = None
         return [None if grad is None else self.recorder.name_of(grad) for grad in grads]
+
+    def _note_site(self, site: Site | None, _: Any) -> None:
+        self.differentiating = site
 
 
 def _change_thread_state(before: ThreadState, after: ThreadState) -> None:

@@ -1,7 +1,7 @@
 """Thunder's traces, bound symbols and proxies, with what our passes need added: strides, aliasing and origins."""
 
 from thunder_amp._ir.analysis import Storages, eliminate_dead_code
-from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves
+from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves, out_of_place
 from thunder_amp._ir.trace import Trace
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
 
@@ -22,4 +22,5 @@ __all__ = [
     "eliminate_dead_code",
     "leaves",
     "map_leaves",
+    "out_of_place",
 ]

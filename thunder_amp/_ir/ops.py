@@ -58,6 +58,19 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
+@functools.cache
+def out_of_place(operator: torch._ops.OpOverload) -> Any:
+    """The ATen operator that takes the same arguments as an in-place one, or None. Overloads' names do not pair up."""
+
+    def parameters(overload: torch._ops.OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    name = operator.overloadpacket.__name__
+    packet = getattr(aten, name[:-1], None) if operator.namespace == "aten" and name.endswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((twin for twin in overloads if parameters(twin) == parameters(operator)), None)
+
+
 class Rule(enum.Enum):
     """What decided the dtypes of a torch call."""
 

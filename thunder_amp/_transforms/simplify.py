@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves
+from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
 
 aten = torch.ops.aten
 
@@ -33,9 +33,9 @@ def _functional_twin(op: Op) -> Any:
     if not isinstance(op.target, torch._ops.OpOverload) or op.keep or len(op.mutates) != 1:
         return None
     name, first = op.target.overloadpacket.__name__, op.args[0]
-    if not name.endswith("_") or not isinstance(first, Value) or not first.meta.dense or op.target.namespace != "aten":
+    if not isinstance(first, Value) or not first.meta.dense:
         return None
-    twin = getattr(getattr(aten, name[:-1], None), op.target._overloadname, None)
+    twin = out_of_place(op.target)
     if (
         twin is None
         or torch.Tag.pointwise not in twin.tags

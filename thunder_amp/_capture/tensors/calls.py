@@ -36,7 +36,7 @@ _FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
 _PYTHON_KERNELS = torch._C.DispatchKey.PythonDispatcher
 
 
-def _name(fn: Callable[..., Any]) -> str:
+def call_name(fn: Callable[..., Any]) -> str:
     name = getattr(fn, "__name__", "call")
     if name in ("__get__", "__set__"):  # a property
         name = getattr(getattr(fn, "__self__", None), "__name__", "attribute")
@@ -102,7 +102,7 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if (handler := special.HANDLERS.get(fn)) is not None:
             return handler(self.host, fn, *args, **kwargs)
-        if not tensors_in((args, kwargs)) and _name(fn).startswith("_set_"):  # grad mode and its like
+        if not tensors_in((args, kwargs)) and call_name(fn).startswith("_set_"):  # grad mode and its like
             return fn(*args, **kwargs)
         reals = {id(self.recorder.fake(x)): x for x in tensors_in((args, kwargs))}
         args, kwargs = substitute(self.recorder.fake, args), substitute(self.recorder.fake, kwargs)
@@ -111,7 +111,7 @@ class Calls(TorchFunctionMode):
         return reals.get(id(result), result)
 
     def _record(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        site = replace(self.site() if self.in_backward else self.host.site(), call=_name(fn))
+        site = replace(self.site() if self.in_backward else self.host.site(), call=call_name(fn))
         first_node = torch.autograd._get_sequence_nr()
         named = map_leaves(self.recorder.name_of, ([x for x in args if _is_plain(x)], _plain_items(kwargs)))
         cache_enabled = torch.is_autocast_cache_enabled()
@@ -146,7 +146,7 @@ class Calls(TorchFunctionMode):
         return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
     def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if opaque.always(fn) or (self.opaque_at and place(self.host.site(), _name(fn)) in self.opaque_at):
+        if opaque.always(fn) or (self.opaque_at and place(self.host.site(), call_name(fn)) in self.opaque_at):
             return self._opaque(fn, args, kwargs)
         try:
             result = special.evaluate(self.host, fn, args, kwargs)
@@ -169,7 +169,7 @@ class Calls(TorchFunctionMode):
         return result
 
     def _opaque(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: Exception | None = None) -> Any:
-        return opaque.record(self.recorder, _name(fn), fn, args, kwargs, cause)
+        return opaque.record(self.recorder, call_name(fn), fn, args, kwargs, cause)
 
     def _run_overridden(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], override: Override) -> Any:
         def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

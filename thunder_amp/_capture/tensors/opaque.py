@@ -1,4 +1,4 @@
-"""Torch calls that fake tensors cannot follow. Each stays one call in the trace, and autograd differentiates it live."""
+"""Torch calls that fake tensors cannot follow. Each stays one call in the trace, which autograd differentiates live."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -8,23 +8,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors.fakes import Fakes, Input
+from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
-from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves
+from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
+from thunder_amp._state import AutocastState
 
 aten = torch.ops.aten
 
 _BOOKKEEPING = ("prim", "profiler")
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-_AS_VIEW = {aten.squeeze_: aten.squeeze, aten.unsqueeze_: aten.unsqueeze, aten.t_: aten.t}
-_AS_VIEW |= {aten.transpose_: aten.transpose, aten.as_strided_: aten.as_strided, aten.detach_: aten.detach}
+_AS_VIEW = {aten.squeeze_, aten.unsqueeze_, aten.t_, aten.transpose_, aten.as_strided_, aten.detach_}
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
 
 
-def _written(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if operator in _BATCH_NORMS:
         written = args[3:5] if args[5] else []
     else:
@@ -49,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self.fakes, self.names = fakes, names
         self.ops: list[Op] = []
         self.site: Callable[[], Site] = Site
+        self.autocast: AutocastState | None = None  # at the current torch call; down here torch has switched it off
         self._input_for = input_for
         # Holding each fake keeps its id from being reused.
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
@@ -120,12 +122,14 @@ class Recorder(TorchDispatchMode):
             return result
         args, kwargs = map_leaves(self.fake, (args, kwargs))
         named_args, named_kwargs = map_leaves(self.name_of, (args, kwargs))
-        sources = {_storage(x): self.name_of(x).name for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
-        written = _written(operator, args, kwargs)
+        sources = {storage_of(x): self.name_of(x).name for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        written = written_by(operator, args, kwargs)
         mutates = tuple(self.name_of(x).name for x in written)
         before = [self.name_of(x).meta for x in written]
 
-        result = operator(*args, **kwargs)
+        target = UnderAutocast.wrap(operator, self.autocast, self.site)
+        with self.fakes.python_kernels():
+            result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
 
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
             self._values[id(result)] = result, named_args[0]
@@ -133,23 +137,23 @@ class Recorder(TorchDispatchMode):
         if any(TensorMeta.of(x) != meta for x, meta in zip(written, before, strict=True)):
             self._refuse_reshaped_inputs(operator, written)
         if operator.overloadpacket in _AS_VIEW:
-            operator, mutates = getattr(_AS_VIEW[operator.overloadpacket], operator._overloadname), ()
+            target, mutates = out_of_place(operator), ()
         output = map_leaves(self.define, result)
         has_effect = torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace not in ("aten", "prims")
         if has_effect and "attention" in operator.__name__:  # random only with dropout, and then its result is used
             has_effect = False
         keep = has_effect or (result is None and not mutates)
         views = {
-            named.name: sources[_storage(x)]
+            named.name: sources[storage_of(x)]
             for x, named in zip(leaves(result), leaves(output), strict=True)
-            if isinstance(x, torch.Tensor) and _storage(x) in sources
+            if isinstance(x, torch.Tensor) and storage_of(x) in sources
         }
         if _is_cast(operator, args, kwargs, result):
             op = Op.cast(named_args[0], output, site=self.site())
         else:
-            op = Op.call(
-                operator, named_args, output, named_kwargs, site=self.site(), mutates=mutates, views=views, keep=keep
-            )
+            name = self.names.like(f"{operator}_autocast") if isinstance(target, UnderAutocast) else None
+            effects = {"mutates": mutates, "views": views, "keep": keep}
+            op = Op.call(target, named_args, output, named_kwargs, name=name, site=self.site(), **effects)
         if op.outputs or op.keep or op.mutates:
             self.ops.append(op)
         self._read_new_sizes(op)

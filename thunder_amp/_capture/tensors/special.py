@@ -99,6 +99,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.register_post_accumulate_grad_hook: _refusal("Registering a post-accumulation hook"),
     Tensor.backward: _refusal("A call of backward()"),
     torch.autograd.backward: _refusal("A call of backward()"),
+    torch._pack_padded_sequence: _refusal("Packing sequences, whose sizes depend on the values of their lengths,"),
     Tensor.numpy: _refusal("Converting a tensor to NumPy"),
     Tensor.__array__: _refusal("Converting a tensor to NumPy"),
     Tensor.data_ptr: _refusal("Reading a tensor's address"),
