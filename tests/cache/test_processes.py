@@ -80,6 +80,21 @@ def test_collectives_write_to_a_weight(tmp_path, leave_group):
     assert other.exitcode == 0 and thunder_amp.cache_info().hits > 0
 
 
+def test_ddp_casts_once_a_step_under_accumulation(tmp_path, leave_group):
+    join_group(0, 1, tmp_path)
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+    model = nn.parallel.DistributedDataParallel(unfused(layer), gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    with WeightCasts(layer.parameters()) as casts:
+        for _ in range(3):
+            with model.no_sync():
+                in_region(model, x).sum().backward()
+            in_region(model, x).sum().backward()
+            optimizer.step()
+    assert casts.count == 3 * 2
+    check(layer, model, x)
+
+
 def test_fsdp_trains_as_eager_and_leaves_no_copies(tmp_path, leave_group):
     from torch.distributed.fsdp import fully_shard
 

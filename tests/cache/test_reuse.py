@@ -124,6 +124,21 @@ def test_one_copy_serves_all_uses_calls_and_functions():
     assert thunder_amp.cache_info().entries == 2
 
 
+def test_a_batch_that_requires_grad_is_not_kept():
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8, requires_grad=True)
+    compiled = unfused(layer)
+    with torch.no_grad(), WeightCasts([x]) as casts:
+        for _ in range(3):
+            in_region(compiled, x)
+    assert (casts.count, casts.alive, thunder_amp.cache_info().entries) == (3, 0, 2)
+
+
+def test_bare_leaves_are_weights_where_there_are_no_parameters():
+    x, weight = torch.randn(2, 8), torch.randn(8, 8, requires_grad=True)
+    compiled = unfused(lambda x, w: F.linear(x, w))
+    assert count_casts([weight], lambda: in_region(compiled, x, weight), repeat=3) == 1
+
+
 def test_nothing_is_kept_with_the_cache_disabled():
     model, x = mlp(), torch.randn(4, 16)
     compiled = unfused(model)

@@ -262,9 +262,10 @@ def test_bad_settings_are_refused():
 
 
 def test_copies_die_with_their_weights_without_the_collector():
-    data, cached = torch.randn(4, 8), casts(3)
+    data, cached = torch.randn(4, 8), casts()
     weights = [parameter(), parameter(), data[1:].requires_grad_()]
-    kept = [weakref.ref(c) for c in warm(cached, *weights)]
+    kept = [weakref.ref(warm(cached, weight)[0]) for weight in weights]
+    assert cache_info().entries == 3
     gc.disable()
     try:
         weights[0].data = torch.zeros(8, 8)

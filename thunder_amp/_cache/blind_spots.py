@@ -1,6 +1,7 @@
 """Interception of the few torch calls that go wrong on marked storage.
 
-Each is installed when the first storage that needs it is marked, and changes no result.
+Each is installed when the first storage that needs it is marked, and changes no result. Dynamo is kept out
+of the wrappers, which it would otherwise try to compile after a graph break.
 """
 
 import functools
@@ -33,6 +34,7 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
 
     resize = UntypedStorage.resize_
 
+    @torch.compiler.disable
     @functools.wraps(resize)
     def resize_(storage: UntypedStorage, size: int) -> Any:
         # This is how FSDP frees a gathered weight, whose copy must go with it.
@@ -65,6 +67,7 @@ def guard_cuda_ops() -> None:
 
 def _intercept(op: OpOverload, before: Callable[..., None]) -> None:
     # Every call passes BackendSelect, under inference mode too, and only factories have a kernel there.
+    @torch.compiler.disable
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         before(*args)
         return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
@@ -85,10 +88,12 @@ def _unmark_tensor(tensor: Tensor) -> None:
 
 
 def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @torch.compiler.disable
     @functools.wraps(method)
     def unmark_first(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not torch.compiler.is_compiling() and watch.plain_storage(tensor) is not None:
-            _unmark_tensor(tensor)
+        with torch._C.DisableTorchFunction():
+            if watch.plain_storage(tensor) is not None:
+                _unmark_tensor(tensor)
         return method(tensor, *args, **kwargs)
 
     return unmark_first

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from .request import Lifetime, Request
 from .store import STORE
@@ -25,7 +26,7 @@ class CachedCasts:
     def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
         """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
         if STORE.holds_cuda and is_capturing():
-            return STORE.fetch(list(zip(weights, self.requests, strict=True)), self.lifetime)
+            return self._fetch(weights, range(len(weights)))
 
         copies: list[Any] = []
         missing: list[int] = []
@@ -58,10 +59,13 @@ class CachedCasts:
         if missing:
             # A stale copy must not stay alive here while its successor is made.
             copy = shortcut = None  # type: ignore[assignment]
-            fetched = STORE.fetch([(weights[i], self.requests[i]) for i in missing], self.lifetime)
-            for position, tensor in zip(missing, fetched, strict=True):
+            for position, tensor in zip(missing, self._fetch(weights, missing), strict=True):
                 copies[position] = tensor
         return copies
+
+    def _fetch(self, weights: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        has_parameters = any(isinstance(weight, Parameter) for weight in weights)
+        return STORE.fetch([(weights[i], self.requests[i]) for i in positions], self.lifetime, has_parameters)
 
     def before_backward(self, weights: Sequence[Tensor]) -> None:
         """Let go of the copies that the coming optimizer step is expected to outdate before their next use."""

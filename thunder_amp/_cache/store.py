@@ -18,6 +18,7 @@ _FOREIGN = "writes to its memory cannot be seen (shared, pinned, a mapped file o
 _NUMPY = "writes to its memory cannot be seen (NumPy may hold a view of it)"
 _CAPTURED = "a CUDA graph may write to it"
 _REGION = 'weight_cache="region"'
+_BATCH = "it is not an nn.Parameter, so it is taken for a batch"
 _LIMIT = "the cache is at its byte limit"
 _UNUSUAL = "it is not an ordinary dense tensor on the CPU or CUDA"
 
@@ -44,8 +45,11 @@ class Store:
 
     # Serving
 
-    def fetch(self, wanted: Sequence[tuple[Tensor, Request]], lifetime: Lifetime) -> list[Tensor]:
-        """The copies for which there was no valid shortcut."""
+    def fetch(self, wanted: Sequence[tuple[Tensor, Request]], lifetime: Lifetime, has_parameters: bool) -> list[Tensor]:
+        """The copies for which there was no valid shortcut.
+
+        In a call that has parameters, a bare leaf is a batch or a checkpoint's input rather than a weight.
+        """
         capturing = streams.is_capturing()
         in_region = region.is_open()
         results: dict[int, Tensor] = {}
@@ -53,7 +57,8 @@ class Store:
         waiting: dict[tuple[Entry | int, torch.dtype], list[int]] = {}
         with self.lock:
             for position, (weight, request) in enumerate(wanted):
-                entry = self._valid_entry(weight, request, lifetime, in_region, capturing)
+                is_batch = has_parameters and not isinstance(weight, torch.nn.Parameter)
+                entry = self._valid_entry(weight, request, lifetime, is_batch, in_region, capturing)
                 found = None if entry is None else self._reuse(entry, weight, request, lifetime)
                 if found is None:
                     waiting.setdefault((entry or id(weight), request.dtype), []).append(position)
@@ -75,7 +80,7 @@ class Store:
         return [results[position] for position in range(len(wanted))]
 
     def _valid_entry(
-        self, weight: Tensor, request: Request, lifetime: Lifetime, in_region: bool, capturing: bool
+        self, weight: Tensor, request: Request, lifetime: Lifetime, is_batch: bool, in_region: bool, capturing: bool
     ) -> Entry | None:
         """The weight's entry with nothing stale in it, or None if this request may keep nothing."""
         if weight.dtype == request.dtype:
@@ -96,7 +101,8 @@ class Store:
             return None
 
         obstacle = self._watch(record, storage, weight)
-        passing = _REGION if lifetime == "region" else obstacle if lifetime == "auto" else None
+        # Why the copy must go with the region, if it must.
+        passing = _BATCH if is_batch else {"region": _REGION, "auto": obstacle, "always": None}[lifetime]
         needs_checksum = obstacle is not None and lifetime != "always"
         # Checking contents on a GPU would make the host wait, which costs more than casting again.
         if (passing and not in_region) or (needs_checksum and weight.is_cuda):

@@ -1,0 +1,57 @@
+"""The torch calls that the cache wraps still work for code that has nothing to do with it."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from tests.cache.support import assert_same
+from thunder_amp._cache import CachedCasts, Request
+
+
+@pytest.fixture(autouse=True)
+def weight():
+    weight = nn.Parameter(torch.ones(4))
+    CachedCasts([Request("w", torch.bfloat16)], "auto")(weight)
+    return weight
+
+
+def test_fake_and_meta_tensors():
+    with FakeTensorMode():
+        assert torch._lazy_clone(torch.empty(2)).shape == (2,)
+        assert torch.empty(2).resize_(5).shape == (5,)
+    meta = torch.empty(2, device="meta")
+    assert meta.resize_(5).untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_a_subclass_sees_the_resize_it_knows():
+    seen = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    torch.empty(2).as_subclass(Logged).resize_(3)
+    assert seen == [torch.Tensor.resize_]
+
+
+def test_dynamo_runs_the_wrapped_calls():
+    def function(x):
+        return torch.ops.aten._lazy_clone(x).sin().resize_as_(x.view(2, 2))
+
+    x = torch.randn(4)
+    assert_same(torch.compile(function, backend="eager")(x), function(x))
+
+
+def test_a_compiled_optimizer_step(weight):
+    weight.grad = torch.ones(4)
+    torch.compile(torch.optim.SGD([weight], lr=0.5).step, backend="eager")()
+    assert_same(CachedCasts([Request("w", torch.bfloat16)], "auto")(weight)[0].float(), torch.full([4], 0.5))
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_closures_loss_is_returned(weight, by_name):
+    optimizer = torch.optim.SGD([weight])
+    assert (optimizer.step(closure=lambda: 7) if by_name else optimizer.step(lambda: 7)) == 7
