@@ -20,6 +20,11 @@ def is_method(code: CodeType) -> bool:
     return takes_self and not code.co_name.startswith("__") and code.co_filename != _BASE_CLASS
 
 
+def is_sharded(module: Any) -> bool:
+    """Whether it has a fully_shard of its own. By name, since importing FSDP takes long."""
+    return any(kind.__name__ == "FSDPModule" for kind in module.__class__.__mro__)
+
+
 class ModulePaths:
     def __init__(self) -> None:
         self.roots: list[str] = []
@@ -34,7 +39,7 @@ class ModulePaths:
         paths, owner = cls(), getattr(fn, "__self__", fn)
         if isinstance(owner, torch.nn.Module):
             paths.add(owner, "")
-        level = [*_arguments(fn, args, kwargs or {}), *([] if paths.roots else _members("self", fn))]
+        level = [*named_arguments(fn, args, kwargs or {}), *([] if paths.roots else _members("self", fn))]
         for _ in range(_DEPTH):
             for name, value in level:
                 if isinstance(value, torch.nn.Module) and value not in paths:
@@ -66,9 +71,10 @@ class ModulePaths:
         return next((path for path in paths if f"{path}.".startswith(f"{caller}.")), paths[0])
 
 
-def _arguments(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def named_arguments(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     try:
-        return list(inspect.signature(fn).bind_partial(*args, **kwargs).arguments.items())
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        return list(signature.bind_partial(*args, **kwargs).arguments.items())
     except (TypeError, ValueError):
         return []
 
@@ -91,7 +97,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, MethodType):
         yield from ((name, value.__self__), (name, value.__func__))
     elif isinstance(value, functools.partial):
-        yield from ((name, value.func), *_arguments(value.func, value.args, value.keywords))
+        yield from ((name, value.func), *named_arguments(value.func, value.args, value.keywords))
     elif isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         yield from ((f"{name}[{key!r}]", item) for key, item in items)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from thunder_amp._jit.compiler import Compiler
-from thunder_amp._jit.function import wrap
+from thunder_amp._jit.function import compile_function
 from thunder_amp._jit.module import compile_module
 from thunder_amp._jit.options import Options
 from thunder_amp._patches.entry import route_jit, stock_jit
@@ -31,7 +31,7 @@ def jit(fn: Compilable, /, **options: Any) -> Compilable:
     if not callable(fn):
         raise TypeError(f"jit() takes a function or a module, not {type(fn).__name__}")
     compiler = Compiler(Options.parse(fn, options), getattr(fn, "__name__", type(fn).__name__))
-    return cast(Compilable, wrap(compiler, fn, lambda: fn))
+    return cast(Compilable, compile_function(compiler, fn))
 
 
 def install() -> None:

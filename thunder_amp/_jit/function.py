@@ -1,6 +1,7 @@
 """A compiled function."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,24 @@ def wrap(compiler: Compiler, like: Callable[..., Any], target: Callable[[], Call
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return (run_outside_dynamo if is_dynamo_compiling() else run)(target(), args, kwargs)
 
+    return _marked(compiled, compiler, target)
+
+
+def compile_function(compiler: Compiler, fn: Callable[..., Any]) -> Callable[..., Any]:
+    if type(fn) is not types.MethodType:
+        return wrap(compiler, fn, lambda: fn)
+    # A method stays a method. After `model.forward = jit(model.forward)`, a deep copy must use its own weights.
+    function, run, is_dynamo_compiling = fn.__func__, compiler.run, torch.compiler.is_dynamo_compiling
+    run_outside_dynamo = torch.compiler.disable(run)
+
+    @functools.wraps(function, updated=())
+    def compiled(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (run_outside_dynamo if is_dynamo_compiling() else run)(types.MethodType(function, self), args, kwargs)
+
+    return types.MethodType(_marked(compiled, compiler, lambda: function), fn.__self__)
+
+
+def _marked(compiled: Callable[..., Any], compiler: Compiler, target: Callable[[], Any]) -> Callable[..., Any]:
     options = compiler.options
     vars(compiled).update(
         {

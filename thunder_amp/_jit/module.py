@@ -1,79 +1,126 @@
-"""A compiled module: a twin of the user's module that shares all its state and differs only in `forward`."""
+"""Compiling a module, or some modules inside one."""
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import wrap
 from thunder_amp._jit.options import Options
+from thunder_amp._jit.twin import CompiledModule, make_twin, original_of
+from thunder_amp._paths import ModulePaths, is_sharded
+from thunder_amp._policy import ModuleStack, Policy, require_matches, resolve
 
-# What `thunder.last_traces` and our own reports look for.
-_FORWARDED = ("_lc_cd", "_lc_cs", "_lc_transforms", "_thunder_amp_compiler")
 
-
-class CompiledModule:
-    """Mixed into the module's own class. Twin and original have one `__dict__`, so neither can fall behind."""
+class _Copyable(CompiledModule):
+    """A copy is compiled afresh. The options are shared: transforms and executors are no part of a module's state."""
 
     __slots__ = ()
-    _original: torch.nn.Module
-    _compiled_forward: Any
-    _forward_override: Any
-
-    @property
-    def forward(self) -> Any:
-        return self._forward_override or self._compiled_forward
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "forward":  # trainers wrap it; the original must not get the wrapper, which calls the twin
-            object.__setattr__(self, "_forward_override", value)
-        else:
-            super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name == "forward":
-            self.forward = None  # type: ignore[misc]
-        else:
-            super().__delattr__(name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return compile_module, (self._original, self._compiled_forward._thunder_amp_compiler.options.given)
+        arguments = self._twin_original, self._twin_forward.given
+        return compile_module, arguments, self._twin_override, None, None, _set_forward
+
+    def __copy__(self) -> Any:
+        return compile_module(copy.copy(self._twin_original), self._twin_forward.given)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        # The options are shared: transforms and executors are no part of a module's state.
-        return compile_module(copy.deepcopy(self._original, memo), self.__reduce_ex__(None)[1][1])
+        original = copy.deepcopy(self._twin_original, memo)
+        if id(self) not in memo:  # else its state led back here
+            memo[id(self)] = compile_module(original, self._twin_forward.given)
+            _set_forward(memo[id(self)], copy.deepcopy(self._twin_override, memo))
+        return memo[id(self)]
 
 
-for _name in _FORWARDED:
-    setattr(CompiledModule, _name, property(lambda self, name=_name: getattr(self._compiled_forward, name)))  # type: ignore[misc]
+def _set_forward(twin: torch.nn.Module, forward: Any) -> None:
+    twin.forward = forward
 
 
-@functools.cache
-def _twin_class(kind: type) -> type:
-    slots = ("_original", "_compiled_forward", "_forward_override")
-    namespace = {
-        "__slots__": slots,
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__doc__": kind.__doc__,
-    }
-    # Libraries read a model's signature from its class.
-    return type(kind)(kind.__name__, (CompiledModule, kind), namespace)  # type: ignore[misc]
+class _ModuleForward:
+    """Traces the whole module, unless an engine for several processes must run between its parts."""
+
+    def __init__(self, module: torch.nn.Module, given: Mapping[str, Any]) -> None:
+        self.module, self.given = module, dict(given)
+        self.first_part: Any = None
+        self.whole: Any = None
+        self.is_settled = False
+        if isinstance(module, DistributedDataParallel):
+            self.first_part = compile_in_place(module, ["module"], given)[0]
+            self.is_settled = True
+        else:
+            compiler = Compiler(Options.parse(module, given), type(module).__name__)
+            self.whole = wrap(compiler, module.forward, functools.partial(getattr, module, "forward"))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole if self.first_part is None else self.first_part, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_settled:
+            self._settle()
+        return (self.whole if self.first_part is None else self.module.forward)(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _settle(self) -> None:
+        """At the first call, since fully_shard may come after compilation."""
+        if paths := _distributed_parts(self.module):
+            self.first_part = compile_in_place(self.module, paths, self.given)[0]
+            warnings.warn(
+                f"{type(self.module).__name__} holds modules that talk to other processes, which no trace can span. "
+                f"Those ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)}) are now compiled in place, and the code "
+                "around them runs eagerly. To choose the parts yourself, compile them instead of the whole.",
+                stacklevel=2,
+            )
+        self.is_settled = True
 
 
-def original_of(module: torch.nn.Module) -> torch.nn.Module:
-    return module._original if isinstance(module, CompiledModule) else module
+def _distributed_parts(module: torch.nn.Module) -> list[str]:
+    inner = module.named_modules(remove_duplicate=False)
+    return outermost([path for path, x in inner if path and (isinstance(x, DistributedDataParallel) or is_sharded(x))])
+
+
+def outermost(paths: Sequence[str]) -> list[str]:
+    """What lies inside a compiled module is compiled with it."""
+    return [path for path in dict.fromkeys(paths) if not any(path.startswith(f"{other}.") for other in paths)]
 
 
 def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.nn.Module:
     module = original_of(module)
-    compiler = Compiler(Options.parse(module, given), type(module).__name__)
-    twin: torch.nn.Module = object.__new__(_twin_class(type(module)))
-    target: Callable[[], Any] = functools.partial(getattr, module, "forward")
-    state = {"__dict__": module.__dict__, "_original": module, "_forward_override": None}
-    for name, value in {**state, "_compiled_forward": wrap(compiler, module.forward, target)}.items():
-        object.__setattr__(twin, name, value)
-    return twin
+    if module._compiled_call_impl is not None:
+        raise UnsupportedError(f"This {type(module).__name__} is already compiled in place by its compile() method.")
+    return make_twin(_Copyable, module, _ModuleForward(module, given))
+
+
+def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping[str, Any]) -> list[torch.nn.Module]:
+    """Replace these submodules by their twins. A policy's paths may start at `root` or at one of them."""
+    parts = {path: root.get_submodule(path) for path in paths}
+    policy = Policy(given.get("policy"))
+    inside = (pair for path, part in parts.items() for pair in part.named_modules(prefix=path, remove_duplicate=False))
+    require_matches(policy, {path: type(module) for path, module in inside}, paths)
+    twins: dict[int, torch.nn.Module] = {}
+    for path, part in parts.items():
+        options = {**given, "policy": _policy_within(policy, path, part)} if policy else dict(given)
+        if id(part) not in twins:
+            is_current = isinstance(part, CompiledModule) and part._twin_forward.given == options
+            twins[id(part)] = part if is_current else compile_module(part, options)
+    for path, part in parts.items():
+        parent, _, name = path.rpartition(".")
+        root.get_submodule(parent)._modules[name] = twins[id(part)]
+    return list(twins.values())
+
+
+def _policy_within(policy: Policy, path: str, part: torch.nn.Module) -> Policy:
+    """What `policy` says about one submodule, in paths that start there."""
+    dtypes: dict[Any, torch.dtype] = {key: policy[key] for key in policy if str(key).startswith("torch.")}
+    stacks: dict[str, ModuleStack] = {}
+    for name, module in part.named_modules(remove_duplicate=False):
+        outer = stacks[name.rpartition(".")[0]] if name else []
+        stacks[name] = [*outer, (f"{path}.{name}" if name else path, type(module))]
+        if (override := resolve(policy, torch.nn.Module, stacks[name], ModulePaths())) is not None:
+            dtypes[name] = override.dtype
+    return Policy(dtypes)

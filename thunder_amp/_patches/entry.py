@@ -1,5 +1,6 @@
 """Routes calls of `thunder.jit`, whose own front door refuses or mishandles autocast before any hook runs."""
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -21,3 +22,9 @@ def route_jit(router: Callable[..., Any]) -> None:
     thunder._thunder_amp_router = router
     _stock.__code__ = _routed.__code__
     _stock.__wrapped__ = stock_jit
+
+
+def extend_compile_stats(fallback: Callable[[Any], Any]) -> None:
+    """`thunder.last_traces` and its like read an attribute that the results of `torch.compile` cannot be given."""
+    stock = thunder.compile_stats
+    thunder.compile_stats = functools.wraps(stock)(lambda fn: stock(fn) or fallback(fn))

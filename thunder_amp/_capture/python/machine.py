@@ -151,7 +151,7 @@ class Machine:
         """Call code that we cannot look into, having guarded all that it can see."""
         owner = getattr(fn, "__objclass__", fn)
         module = home(fn) if type(fn) is types.FunctionType else getattr(owner, "__module__", None) or ""
-        iterating = module in _ITERATING
+        iterating = module in _ITERATING and getattr(fn, "__name__", "") != "__get__"  # it binds the very object
         if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
             args = tuple(self.watched(arg) for arg in args)
             kwargs = {key: self.watched(arg) for key, arg in kwargs.items()}

@@ -32,7 +32,7 @@ def traced_as(obj: Any, attribute: str) -> Any:
     """None. But while it is being traced, this attribute of `obj`, which then goes by the name of `obj` itself."""
 
 
-def _uncompiled(fn: Any) -> Any:
+def uncompiled(fn: Any) -> Any:
     """What a compiled function stands for. Inside a trace it is traced with the rest."""
     if type(fn) is not types.FunctionType:
         return None
@@ -86,7 +86,7 @@ class TorchApi:
     def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         if id(fn) in self._table:
             return self._table[id(fn)][1]
-        if (original := _uncompiled(fn)) is not None:
+        if (original := uncompiled(fn)) is not None:
             self._machine.guards.escape(fn, pin=True)
             self._guards.adopt(
                 getattr(original, "__self__", original), getattr(original, "__name__", "the compiled function")

@@ -1,0 +1,63 @@
+"""A module's backward hooks. Torch wires them into the recorded autograd graph; each becomes a call in the trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.hooks import BackwardHook
+
+from thunder_amp._capture.tensors.special import Host
+
+Grads = Sequence[torch.Tensor | None]
+
+
+def _run_module_hook(hook: Callable[..., Any], module: torch.nn.Module, *grads: Grads) -> list[torch.Tensor]:
+    """A hook may replace the first group of gradients: the inputs', or for a pre-hook the outputs'."""
+    given = grads[0]
+    changed = hook(module, *map(tuple, grads))
+    if changed is not None and len(changed) != len(given):
+        raise RuntimeError(f"A backward hook returned {len(changed)} gradients, but was given {len(given)}.")
+    results = []
+    for old, new in zip(given, given if changed is None else changed, strict=True):
+        if old is None:
+            continue
+        result = torch.empty_like(old)  # the layout that the rest of the backward was traced with
+        if new is not None and (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise RuntimeError("A backward hook changed the shape or the dtype of a gradient.")
+        results.append(result.zero_() if new is None else new if new.stride() == result.stride() else result.copy_(new))
+    return results
+
+
+class RecordedHooks:
+    """Stands in for torch's BackwardHook."""
+
+    def __init__(self, host: Host, module: torch.nn.Module, hooks: Sequence[Any], pre_hooks: Sequence[Any]) -> None:
+        self._host, self._module = host, host.for_backward(module)
+        self._torchs = BackwardHook(None, list(map(self._recorded, hooks)), list(map(self._recorded, pre_hooks)))
+
+    def _recorded(self, hook: Callable[..., Any]) -> Callable[..., Grads]:
+        recorder, handles = self._host.recorder, (self._host.for_backward(hook), self._module)
+
+        def record(_: None, *grads: Grads) -> Grads:
+            with recorder.fakes.scratch():
+                changed = tuple(None if grad is None else torch.empty_like(grad) for grad in grads[0])
+                views = {
+                    recorder.define(new).name: recorder.name_of(old).name
+                    for new, old in zip(changed, grads[0], strict=True)
+                    if new is not None
+                }
+            outputs = [recorder.name_of(new) for new in changed if new is not None]
+            recorder.emit(_run_module_hook, (*handles, *grads), outputs, name="module_hook", keep=True, views=views)
+            return changed
+
+        return record
+
+    def _fakes(self, values: Any) -> Any:
+        fake = self._host.recorder.fake
+        return tuple(map(fake, values)) if type(values) is tuple else fake(values)
+
+    def setup_input_hook(self, args: Any) -> Any:
+        return self._torchs.setup_input_hook(self._fakes(args))
+
+    def setup_output_hook(self, result: Any) -> Any:
+        return self._torchs.setup_output_hook(self._fakes(result))
