@@ -256,12 +256,16 @@ class _Session:
     def _record_backward(self, roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> list[Value | None]:
         self.calls.in_backward = True
         self.machine.effects.end_forward(self._replay_in_backward)
-        for node in ending.autograd_nodes(roots):
+        hooks = [
             node.register_prehook(functools.partial(self._note_site, self.calls.site_of(node)))
+            for node in ending.autograd_nodes(roots)
+        ]
         try:
             with self._recording():
                 grads = ending.run_backward(roots, cotangents, list(self.fakes.inputs.values()))
         finally:
+            for hook in hooks:  # the collector cannot see a cycle through a node, and this one holds the real inputs
+                hook.remove()
             self._raise_failure()
         self.differentiating = None
         return [None if grad is None else self.recorder.name_of(grad) for grad in grads]
