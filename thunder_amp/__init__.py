@@ -7,6 +7,7 @@ from thunder_amp import executors
 from thunder_amp._cache import cache_info, clear_cache, set_cache_limit
 from thunder_amp._dynamo import last_graphs
 from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
+from thunder_amp._inspect import check, explain, find_overflow
 from thunder_amp._jit.api import install, jit, uninstall
 from thunder_amp._policy import Policy
 from thunder_amp._transforms.autocast import AutocastTransform
@@ -18,8 +19,11 @@ __all__ = [
     "UnguardedValueWarning",
     "UnsupportedError",
     "cache_info",
+    "check",
     "clear_cache",
     "executors",
+    "explain",
+    "find_overflow",
     "install",
     "jit",
     "last_graphs",

@@ -5,7 +5,6 @@ import operator
 import pickle
 
 import pytest
-import thunder
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -37,15 +36,6 @@ class Net(nn.Module):
         names = ("router", "norm", "up", "matmul")
         results = {f"{i}.{n}": y for i, layer in enumerate(self.layers) for n, y in zip(names, layer(x), strict=True)}
         return results | {"head": self.head(x)}
-
-
-def through_transform(fn, **options):
-    return thunder.jit(fn, transforms=[thunder_amp.AutocastTransform()], executors=["torch"], **options)
-
-
-def through_dynamo(fn, **options):
-    torch.compiler.reset()
-    return torch.compile(fn, backend="thunder_amp", options={"executors": ["torch"], **options})
 
 
 def changed(policy, jit=unfused, wrap=lambda model: model):
@@ -88,13 +78,11 @@ def test_which_key_wins(policy, expected):
     assert changed(policy) == expected
 
 
-@pytest.mark.parametrize("jit", [unfused, through_transform, through_dynamo])
 @pytest.mark.parametrize("key", ["layers.1.up", "model.layers.1.up"])
 def test_a_function_that_closes_over_a_module(jit, key):
     assert changed({key: fp32}, jit, lambda model: lambda x: model(x)) == {"1.up": fp32}
 
 
-@pytest.mark.parametrize("jit", [unfused, through_transform, through_dynamo])
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)], ids=["module", "function"])
 def test_an_unmatched_path_is_an_error_with_near_names(jit, wrap):
     with pytest.raises(ValueError, match=r"'layers.0.rooter' matches no module.*layers.0.router'"):

@@ -1,9 +1,10 @@
 """Finds the compilation that fits a call, or makes it."""
 
+import contextlib
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -25,6 +26,17 @@ _MOST_KEYS = 4096
 # A function may be switched between more settings than it should be compiled for shapes.
 _SETTINGS_PER_SHAPE = 8
 _tracing = threading.local()
+_eager_threads: list[int] = []
+
+
+@contextlib.contextmanager
+def running_eagerly() -> Iterator[None]:
+    """On this thread, compiled functions run their original code."""
+    _eager_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _eager_threads.remove(threading.get_ident())
 
 
 def _shapes(values: Any, nested: bool = False) -> tuple[Any, ...]:
@@ -48,6 +60,8 @@ class Compiler:
         self._warned_of_limit = False
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _eager_threads and threading.get_ident() in _eager_threads:
+            return fn(*args, **kwargs)
         key = modes(), _shapes((*args, *kwargs.values()) if kwargs else args)
         for entry in self._by_key.get(key, ()):
             result = entry.call(fn, args, kwargs, self.stats)
@@ -104,7 +118,8 @@ class Compiler:
             self._warned_of_limit = True
             warnings.warn(
                 f"{self.name} has been compiled {len(failures)} times, and now {cause.text}. Calls that fit none of "
-                f"those compilations run eagerly. Pad the inputs to a few shapes, or raise max_compilations (now {limit}).",
+                "those compilations run eagerly. Pad the inputs to a few shapes, pass changing numbers as tensors, "
+                f"or raise max_compilations (now {limit}).",
                 CompilationLimitWarning,
                 stacklevel=5,
             )

@@ -9,6 +9,7 @@ from thunder.core.trace import TraceCtx, TraceProvenance
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from thunder_amp._capture import Capture, Check
+from thunder_amp._ir import Number
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
 from thunder_amp._jit.program import Program
@@ -39,6 +40,7 @@ class Entry:
     ) -> None:
         self.modes, self.cause = modes, cause
         self.symbolic, self.interpreter_log = capture.symbolic, capture.interpreter_log
+        self.weights = capture.weights
         inputs = "".join(f"{code}, " for code in capture.input_code)
         self.prologue = _Code(
             "Capture of the guards", "prologue(fn, args, kwargs)", [*capture.guards, f"return ({inputs})"]
@@ -49,6 +51,7 @@ class Entry:
             compute = ["late = []", f"out = compute(late, {inputs})"]
         else:
             compute = [f"out = compute({inputs})[0]"]
+        sizes = ", ".join(f"{x.name!r}: {x.name}" for x in capture.forward.args if isinstance(x, Number))
         lines = [
             "def call(fn, args, kwargs, stats):",
             "  try:",
@@ -58,6 +61,7 @@ class Entry:
             "  if stats is None: return None",
             "  stats.calls += 1",
             "  stats.last_entry = entry()",
+            *([f"  stats.last_sizes = {{{sizes}}}"] if sizes else []),
             *(f"  {line}" for line in (*compute, *capture.epilogue)),
         ]
         namespace = {

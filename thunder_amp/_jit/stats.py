@@ -16,6 +16,7 @@ class Stats:
         self.cache_misses = 0
         self.eager_calls = 0
         self.last_entry: Entry | None = None
+        self.last_sizes: dict[str, int] = {}  # the values of its symbols
         self.recompilations: list[str] = []  # why each compilation after the first happened
         self.last_compile_reasons: dict[str, list[str]] = defaultdict(list)
 

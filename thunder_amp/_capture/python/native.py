@@ -17,6 +17,7 @@ _INTERPRETED = (
     *("torch.utils._pytree", "torch.utils._contextlib", "torch.utils.hooks", "torch.utils.checkpoint"),
     *("torch.distributed.algorithms._checkpoint", "torch.fx.graph_module", "torch.optim"),
     "thunder_amp._capture.python.polyfills",
+    "thunder_amp._inspect.locate",  # its hooks are traced with the model
     "thunder_amp._jit.twin",
 )
 

@@ -1,0 +1,105 @@
+"""Eager execution that follows a Policy and knows, for each op of the forward and the backward, where it came from."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from thunder_amp._capture.python.native import within
+from thunder_amp._capture.tensors.calls import call_name
+from thunder_amp._capture.tensors.overrides import autocast_devices, is_overridable, run_overridden, tensors_in
+from thunder_amp._ir import Site
+from thunder_amp._paths import ModulePaths, is_method
+from thunder_amp._policy import Override, Policy, resolve
+
+_NOT_THE_USERS = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_FLOAT32 = Override(torch.float32, "", True)
+
+
+class Eager(TorchFunctionMode):
+    """With `float32`, every op computes in float32, whatever regions the model opens.
+
+    The modules are read off Python's stack. Hooks would be seen by other threads, and would make traces recompile.
+    """
+
+    def __init__(self, paths: ModulePaths, policy: Policy | None, float32: bool = False) -> None:
+        super().__init__()
+        self.paths, self.policy, self.float32 = paths, policy, float32
+        self.in_backward = False
+        self._current: Site | None = None
+        self._last = Site(module="")
+        self._nodes: dict[int, tuple[Site, list[tuple[str, type]]]] = {}  # by the autograd node's number
+        self._next_node = torch.autograd._get_sequence_nr()
+
+    def site(self) -> Site:
+        """That of the op that is running."""
+        return self._current or self._of_node()[0]
+
+    def _of_node(self) -> tuple[Site, list[tuple[str, type]]]:
+        node = torch._C._current_autograd_node()
+        return self._nodes.get(-1 if node is None else node._sequence_nr(), (self._last, []))
+
+    def _frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame.f_globals.get("__name__") != "thunder_amp._inspect.subject":
+            yield frame
+            frame = frame.f_back
+
+    def _modules(self, frames: list[FrameType]) -> list[tuple[str, type]]:
+        stack: list[tuple[str, type]] = []
+        for frame in reversed(frames):
+            if frame.f_code is _MODULE_CALL or is_method(frame.f_code):
+                if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+                    if module not in self.paths and not stack and not self.in_backward:
+                        self.paths.add(module, "")
+                    path = self.paths.of(module, stack[-1][0] if stack else "")
+                    stack += [] if stack and stack[-1][0] == path else [(path, type(module))]
+        if not self.in_backward:
+            return stack
+        # A recomputation or a custom backward runs without the frames of the modules around it.
+        around = self._of_node()[1]
+        inside = stack[0][0] if stack else None
+        return [(p, kind) for p, kind in around if inside is None or not p or inside.startswith(f"{p}.")] + stack
+
+    def __torch_function__(self, fn: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = call_name(fn)
+        if getattr(fn, "__name__", "") == "__get__" or name in ("backward", "grad"):
+            return fn(*args, **kwargs)
+        frames = list(self._frames())
+        modules = self._modules(frames)
+        site = Site(name, module=modules[-1][0] if modules else "")
+        for packages in (_NOT_THE_USERS, ("thunder_amp",)):
+            if users := [frame for frame in frames if not within(frame.f_globals.get("__name__", ""), packages)]:
+                site = replace(site, filename=users[0].f_code.co_filename, line=users[0].f_lineno)
+                break
+        self._current = self._last = site
+        try:
+            return self._run(fn, args, kwargs, modules)
+        finally:
+            self._current = None
+            # A custom Function's node is made just before its first call, and is counted with it.
+            end = torch.autograd._get_sequence_nr()
+            self._nodes.update(dict.fromkeys(range(self._next_node, end), (site, modules)))
+            self._next_node = end
+
+    def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], modules: list[tuple[str, type]]) -> Any:
+        override: Override | None = None
+        if self.float32:
+            override, devices = _FLOAT32, {x.device.type for x in tensors_in((args, kwargs))}
+        elif devices := autocast_devices((args, kwargs)):
+            override = resolve(self.policy, fn, modules, self.paths)
+        # Autocast's own cache would carry copies from one run, or one dtype, into the next.
+        cache_enabled = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            if override is None or not is_overridable(fn, kwargs):
+                return fn(*args, **kwargs)
+            return run_overridden(lambda args, kwargs: fn(*args, **kwargs), args, kwargs, override, devices)
+        finally:
+            torch.set_autocast_cache_enabled(cache_enabled)

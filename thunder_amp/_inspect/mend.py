@@ -1,0 +1,83 @@
+"""Searches for a small Policy that ends an overflow or an underflow, by trying it."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._inspect.diagnose import Diagnosis, Observation, diagnose, is_broken, observe
+from thunder_amp._inspect.report import family, pattern
+from thunder_amp._inspect.subject import Subject
+from thunder_amp._inspect.watch import Event
+from thunder_amp._jit.api import jit
+from thunder_amp._policy import Policy
+
+_MOST_TRIES = 16
+
+
+def _candidates(event: Event) -> Iterator[str]:
+    """Keys that may cover `event`, the smallest first."""
+    path = event.site.module or ""
+    if path:
+        yield path
+    else:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):  # no op that a policy can name
+            op = getattr(torch.nn.functional, event.site.call, None) or getattr(torch.Tensor, event.site.call)
+            yield from Policy({op: torch.float32}).to_dict()
+    if event.neighbour:
+        yield event.neighbour
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+    yield ""
+
+
+def _keys(paths: list[str]) -> list[str]:
+    """What fails in two layers of a stack is mended in all, which saves a run for each of the others."""
+    families = defaultdict(list)
+    for path in paths:
+        if not any(other != path and (not other or path.startswith(f"{other}.")) for other in paths):
+            families[family(path)].append(path)
+    return [pattern(members) for members in families.values()]
+
+
+def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple[Policy, Diagnosis] | None:
+    """The model's own policy with the keys that mend `first`, and what is still wrong under it."""
+
+    def policy_of(keys: list[str]) -> Policy:
+        return subject.policy | dict.fromkeys(keys, torch.float32)
+
+    def attempt(keys: list[str]) -> Diagnosis | None:
+        try:
+            return diagnose(observe(subject, policy_of(keys)), exact)
+        except RuntimeError:  # the model cannot mix these dtypes
+            return None
+
+    def mended(diagnosis: Diagnosis | None) -> bool:
+        return diagnosis is not None and diagnosis.cause in (None, "underflow") and diagnosis.cause != first.cause
+
+    paths: list[str] = []
+    tried: set[str] = set()
+    now = first
+    while not mended(now):
+        candidates = _candidates(now.event) if now.event and len(tried) < _MOST_TRIES else [""]
+        if (path := next((path for path in candidates if path not in tried), None)) is None:
+            return None
+        tried.add(path)
+        if (after := attempt(_keys([*paths, path]))) is not None:
+            paths, now = [*paths, path], after
+    keys = _keys(paths)
+    for key in keys[:-1]:  # a later key may have made an earlier one needless
+        if (after := attempt(fewer := [other for other in keys if other != key])) is not None and mended(after):
+            keys, now = fewer, after
+    return policy_of(keys), now
+
+
+def holds_when_compiled(subject: Subject, exact: Observation, policy: Policy) -> bool | None:
+    """None if the model cannot be traced whole. Fusion is left out: it is slow to compile and only rounds less."""
+    try:
+        return not is_broken(subject.compiled(jit(subject.plain, policy=policy, executors=["torch"])), exact.run)
+    except UnsupportedError:
+        return None

@@ -1,0 +1,97 @@
+"""Lets a report run the user's model several times, each from the same state, and leave no mark."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from thunder_amp._capture.tensors.overrides import tensors_in
+from thunder_amp._capture.tensors.recorder import storage_of, written_by
+from thunder_amp._state import plain_tensors
+
+_LARGEST_CONTAINER = 10_000  # a longer one is a data set, not state
+
+
+class Outside(TorchDispatchMode):
+    """Learns from an eager run which tensors existed before it, and keeps a copy of each that it writes into."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, torch.Tensor] = {}  # by id, in the order of their first use
+        self.originals: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._made: set[int] = set()
+
+    def existed(self, tensor: torch.Tensor) -> bool:
+        return storage_of(tensor) not in self._made
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            # lift_fresh is how torch.tensor([...]) first shows up.
+            given = [] if operator is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
+            self.tensors.update({id(x): x for x in given if self.existed(x)})
+            for x in filter(self.existed, written_by(operator, args, kwargs)):
+                key = storage_of(x), x.storage_offset(), x.shape, x.stride()
+                if key not in self.originals:
+                    self.originals[key] = x, x.clone()
+            result = operator(*args, **kwargs)
+            self._made |= set(map(storage_of, tensors_in(result))) - set(map(storage_of, given))
+        return result
+
+    def restore(self) -> None:
+        with plain_tensors():
+            for tensor, original in reversed(self.originals.values()):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(original)
+
+
+def _undoers(value: Any, depth: int, seen: set[int]) -> Iterator[Callable[[], None]]:
+    """For counters, rebound buffers, key-value caches and other state that Python objects hold."""
+    if id(value) in seen or isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType | FunctionType):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Generator):
+        state = value.get_state()
+        yield lambda: value.set_state(state) and None
+    elif isinstance(value, list | dict | tuple) and len(value) <= _LARGEST_CONTAINER:
+        before = _contents(value)
+        yield lambda: _refill(value, before)
+        for item in before if depth else ():
+            yield from _undoers(item, depth - 1, seen)
+    elif isinstance(getattr(value, "__dict__", None), dict):
+        yield from _undoers(vars(value), depth, seen)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    if list(map(id, _contents(container))) == list(map(id, before)):
+        return
+    if isinstance(container, dict):
+        container.clear()
+        container.update(zip(before[::2], before[1::2], strict=True))
+    else:
+        container[:] = before
+
+
+@contextlib.contextmanager
+def preserved(outside: Outside, modules: Iterable[torch.nn.Module], arguments: Iterable[Any]) -> Iterator[None]:
+    seen: set[int] = set()
+    undoers = [undo for module in modules for undo in _undoers(vars(module), 2, seen)]
+    undoers += [undo for argument in arguments for undo in _undoers(argument, 4, seen)]
+    with contextlib.ExitStack() as stack:
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(random.setstate, random.getstate())
+        if (numpy := sys.modules.get("numpy")) is not None:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        for undo in (*undoers, outside.restore):
+            stack.callback(undo)
+        yield

@@ -1,0 +1,159 @@
+"""A model with its arguments, run forward and backward as often as a report needs, always from the same state."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from thunder_amp._inspect import target
+from thunder_amp._inspect.eager import Eager
+from thunder_amp._inspect.preserve import Outside, preserved
+from thunder_amp._jit.compiler import running_eagerly
+from thunder_amp._paths import ModulePaths, named_arguments
+from thunder_amp._policy import Policy, require_matches
+
+Tensor = torch.Tensor
+Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
+
+
+@dataclass
+class Run:
+    outputs: dict[str, Any]  # the leaves of the result, by name
+    gradients: dict[str, Tensor | None]
+    written: dict[str, Tensor]  # the buffers and inputs that it changed
+
+
+def flatten(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in a result, each with the Python that would reach it."""
+    if isinstance(value, dict) and depth:
+        members = [(f"{name}[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, list | tuple) and depth:
+        members = [(f"{name}[{index}]", item) for index, item in enumerate(value)]
+    elif isinstance(value, Tensor | int | float | str | torch.dtype | None):
+        yield name, value
+        return
+    elif depth and not isinstance(value, torch.nn.Module | type | ModuleType | FunctionType):
+        members = [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+    else:
+        return
+    for member, item in members:
+        yield from flatten(item, member, depth - 1)
+
+
+def _has_reentrant_checkpoint(roots: list[Tensor]) -> bool:
+    nodes, seen = [x.grad_fn for x in roots], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False
+
+
+class Subject:
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, only_loss: bool = False) -> None:
+        if not callable(model):
+            raise TypeError(f"Expected a module or a function, followed by its arguments, not {type(model).__name__}.")
+        self.plain, self.options = target.plain(model), target.given_options(model)
+        self.policy = Policy((self.options or {}).get("policy") or {})
+        self.paths = ModulePaths.reached_by(self.plain, args, kwargs)
+        if isinstance(self.plain, torch.nn.Module):
+            require_matches(self.policy, self.paths.classes)
+        self.outside = Outside()
+        self.made_up_gradient = False  # there was no loss to start the backward from
+        self._only_loss = only_loss
+        self._arguments = args, kwargs
+        # The caller's graph must not be run, let alone freed.
+        self._stand_ins = {
+            id(x): x.detach().clone().requires_grad_()
+            for x in pytree.tree_leaves((args, kwargs))
+            if isinstance(x, Tensor) and not x.is_leaf
+        }
+        self._names: dict[int, str] = {}
+        for argument, value in {"args": args, **kwargs, **dict(named_arguments(self.plain, args, kwargs))}.items():
+            self._names.update({id(self._stand_ins.get(id(x), x)): name for name, x in flatten(value, argument)})
+
+    def name_of(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._names:
+            for path, module in self.paths.modules.items():
+                for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+                    if isinstance(x, Tensor):
+                        self._names.setdefault(id(x), f"{path}.{name}".lstrip("."))
+        unnamed = f"a tensor {list(tensor.shape)} from outside (#{len(self._names)})"
+        return self._names.setdefault(id(tensor), unnamed)
+
+    def eagerly(self, policy: Policy | None = None, *, float32: bool = False, watcher: Watcher | None = None) -> Run:
+        """The model's first run must be this one: it finds the tensors that the others have to restore."""
+        eager = Eager(self.paths, self.policy if policy is None else policy, float32)
+        watch = watcher(eager) if watcher else contextlib.nullcontext()
+
+        @contextlib.contextmanager
+        def observed(in_backward: bool) -> Iterator[None]:
+            eager.in_backward = in_backward
+            with self.outside, watch, eager:
+                yield
+
+        with running_eagerly(), torch.compiler.set_stance("force_eager"):
+            return self._run(self.plain, observed)
+
+    def compiled(self, fn: Callable[..., Any]) -> Run:
+        return self._run(fn, lambda in_backward: contextlib.nullcontext())
+
+    def _run(self, fn: Callable[..., Any], observed: Callable[[bool], contextlib.AbstractContextManager[Any]]) -> Run:
+        args, kwargs = self._arguments
+        with preserved(self.outside, list(self.paths.modules.values()), (*args, *kwargs.values())):
+            with observed(False):
+                if self._stand_ins:
+                    fresh = {key: x.clone() for key, x in self._stand_ins.items()}
+                    args, kwargs = pytree.tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
+                result = fn(*args, **kwargs)
+            outputs = dict(flatten(result, "output"))
+            gradients = self._backward(outputs, observed(True))
+            written = {self.name_of(x): x.detach().clone() for x, _ in self.outside.originals.values()}
+            outputs = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in outputs.items()}
+            return Run(outputs, gradients, written)
+
+    def _roots(self, outputs: dict[str, Any]) -> list[Tensor]:
+        roots = [x for x in outputs.values() if isinstance(x, Tensor) and x.grad_fn is not None]
+        losses = [x for x in roots if x.numel() == 1][:1]
+        self.made_up_gradient = bool(roots) and not losses
+        return losses if losses and self._only_loss else roots
+
+    def _cotangent(self, output: Tensor, generator: torch.Generator) -> Tensor:
+        if output.numel() == 1:
+            return torch.ones_like(output)
+        # Of length one, as a loss's gradient is. All ones would vanish in a softmax or a normalization.
+        noise = torch.randn(output.shape, generator=generator, device="cpu", dtype=torch.float32)
+        return (noise / max(output.numel(), 1) ** 0.5).to(output)
+
+    def _backward(
+        self, outputs: dict[str, Any], observed: contextlib.AbstractContextManager[Any]
+    ) -> dict[str, Tensor | None]:
+        roots = self._roots(outputs)
+        leaves = [x for x in self.outside.tensors.values() if x.is_leaf and x.requires_grad and not x._is_view()]
+        if not roots or not leaves:
+            return {}
+        generator = torch.Generator().manual_seed(0)
+        cotangents = tuple(self._cotangent(x, generator) for x in roots)
+        # Accumulating would run the hooks that step an optimizer. But a reentrant checkpoint knows no other way.
+        accumulate = _has_reentrant_checkpoint(roots)
+        before = [x.grad for x in leaves]
+        try:
+            for x in leaves:
+                x.grad = None
+            # The engine is called directly because `autograd.grad` would switch off the mode that applies the policy.
+            with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast(), observed:
+                inputs = () if accumulate else tuple(leaves)
+                grads = torch.autograd.graph._engine_run_backward(
+                    tuple(roots), cotangents, False, False, inputs, True, accumulate_grad=accumulate
+                )
+            found = [x.grad for x in leaves] if accumulate else grads
+            return {self.name_of(x): grad for x, grad in zip(leaves, found, strict=True)}
+        finally:
+            for x, grad in zip(leaves, before, strict=True):
+                x.grad = grad
