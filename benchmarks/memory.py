@@ -24,25 +24,39 @@ def resident_bytes(step: Step) -> int:
     return sum(t.nbytes for t in (*step.model.parameters(), *step.model.buffers(), *step.batch, *state))
 
 
-def peaks(step: Step) -> tuple[int, int]:
-    """The peaks of a step with an empty weight cache, and of the next, which is like all later ones."""
-    step()  # compiles, and creates the optimizer's state
+def peaks(step: Step, count: int) -> list[int]:
+    """The peak of each of so many steps, starting with an empty weight cache."""
     thunder_amp.clear_cache()
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-        with record_function("second step"):
-            step()
+        for _ in range(count):
+            with record_function("training step"):
+                step()
 
-    held, highest = 0, [0]
+    held, highest = 0, []
     for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == "second step":
+        if event.name() == "training step":
             highest.append(held)
-        elif event.name() == "[memory]":
+        elif event.name() == "[memory]" and highest:
             held += event.nbytes()
             highest[-1] = max(highest[-1], held)
-    first, later = (resident_bytes(step) + peak for peak in highest)
-    return first, later
+    return [resident_bytes(step) + peak for peak in highest]
+
+
+def eager_peak(step: Step) -> int:
+    """Without a step to warm up, which takes a minute for distilgpt2 on a CPU that lacks bfloat16."""
+    assert step.optimizer is not None
+    for weight in step.optimizer.param_groups[0]["params"]:
+        weight.grad = torch.zeros_like(weight)
+    step.optimizer.step()  # creates its state
+    step.optimizer.zero_grad()
+    return peaks(step, 1)[0]
+
+
+def compiled_peaks(step: Step) -> list[int]:
+    """Of the first step, and of the second, which is like all later ones."""
+    step()  # compiles, and creates the optimizer's state
+    return peaks(step, 2)
 
 
 def main() -> None:
@@ -60,8 +74,8 @@ def main() -> None:
     print("| Workload | eager | thunder_amp | ratio | first step | ratio |\n|---|--:|--:|--:|--:|--:|")
     for name in arguments.workloads or training:
         workload = WORKLOADS[name]
-        _, eager = peaks(workload.prepare())
-        first, later = peaks(workload.prepare(lambda model: thunder_amp.jit(model, **options)))
+        eager = eager_peak(workload.prepare())
+        first, later = compiled_peaks(workload.prepare(lambda model: thunder_amp.jit(model, **options)))
         cells = (f"{peak / MIB:.1f} | {peak / eager:.2f}" for peak in (later, first))
         print(f"| {workload.description} | {eager / MIB:.1f} | {' | '.join(cells)} |", flush=True)
 
