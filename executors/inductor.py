@@ -10,22 +10,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from thunder_amp._ir import leaves
 from thunder_amp.executors._backend import Kernel
 from thunder_amp.executors._cpu_kernels import LEAST_WORK, has_native_products
+from thunder_amp.executors._fusible import FUSIBLE
 
 aten = torch.ops.aten
 
-# Besides the pointwise ops. Large matrix products, attention, random ops and ops that check indices stay with torch.
-_FUSIBLE = {
-    *(aten.view, aten.reshape, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand, aten.alias),
-    *(aten.squeeze, aten.unsqueeze, aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
-    *(aten._to_copy, aten.clone, aten.cat, aten.stack, aten.constant_pad_nd, aten.slice_backward, aten.select_backward),
-    *(aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.zeros_like, aten.ones_like, aten.full_like),
-    *(aten.sum, aten.mean, aten.amax, aten.amin, aten.masked_fill, aten.where, aten.tril, aten.triu),
-    *(aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward, aten.threshold_backward, aten.hardtanh),
-    *(aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten._log_softmax_backward_data),
-    *(aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_dropout_backward),
-}
 # Eager raises when these divide an integer by zero; a kernel would crash.
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+_LAYER_NORM = {aten.native_layer_norm, aten.native_layer_norm_backward}
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -56,10 +47,13 @@ def _missing_tool(device_type: str) -> str | None:
     return None
 
 
-def _is_bound_by_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A few rows times a weight, as in decoding. A generated loop reads the weight as fast as memory gives it."""
-    low = a.device.type == "cpu" and a.dtype in (torch.bfloat16, torch.float16) and not has_native_products(a.dtype)
-    return low and len(a) <= _MOST_ROWS and b.stride(0) == 1 and len(a) * b.numel() >= LEAST_WORK
+def _is_faster_generated(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A few rows times a weight, as in decoding. A plain loop reads a large one as fast as memory gives it, and is
+    done with a small one before a library call has begun."""
+    if a.device.type != "cpu" or a.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    is_small = len(a) * b.numel() < LEAST_WORK
+    return len(a) <= _MOST_ROWS and b.stride(0) == 1 and (is_small or not has_native_products(a.dtype))
 
 
 def _product_as_sums(*operands: torch.Tensor) -> torch.Tensor:
@@ -91,9 +85,11 @@ class Inductor:
             return False
         if op.overloadpacket in _DIVISIONS and not any(dtype.is_floating_point for dtype in dtypes):
             return False
+        if op.overloadpacket in _LAYER_NORM and args[0].is_cpu and len(dtypes) > 1:
+            return False  # the decomposition rounds the statistics to the input's dtype, and torch's kernel does not
         if op in PRODUCTS:
-            return not kwargs and len(dtypes) == 1 and _is_bound_by_memory(*args[-2:])
-        if op.overloadpacket in _FUSIBLE:
+            return not kwargs and len(dtypes) == 1 and _is_faster_generated(*args[-2:])
+        if op.overloadpacket in FUSIBLE:
             return True
         generated = op in decomposition.select_decomp_table() or (
             op in lowering.lowerings and op not in lowering.fallbacks

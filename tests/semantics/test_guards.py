@@ -4,7 +4,9 @@ import collections
 import contextvars
 import dataclasses
 import enum
+import fractions
 import functools
+import math
 import operator
 import os
 import random
@@ -79,6 +81,9 @@ ARGUMENTS = {
     "user dict": (lambda x, v: x.clamp(**v), [collections.UserDict(min=0), collections.UserDict(min=1)]),
     "numpy": (lambda x, v: x * torch.as_tensor(v).sum() + v[0], [np.ones(2), np.zeros(2)]),
     "numpy scalar": (lambda x, v: x * v, [np.float32(1), np.float32(2)]),
+    "fraction": (lambda x, v: x * float(v + 1), [fractions.Fraction(1, 2), fractions.Fraction(1, 3)]),
+    "int subclass": (lambda x, v: x * len(range(v)), [type("Count", (int,), {})(k) for k in (1, 2)]),
+    "mapping proxy": (lambda x, v: x * v["k"], [types.MappingProxyType({"k": k}) for k in (1, 2)]),
     "class": (lambda x, v: v()(x), [nn.ReLU, nn.Tanh]),
     "module": (lambda x, v: v(x), [nn.LeakyReLU(0.1), nn.LeakyReLU(0.5), nn.Tanh()]),
     "callbacks": (lambda x, v: x * max(map(operator.attrgetter("scale"), v)), [[Settings(1)], [Settings(2)]]),
@@ -206,6 +211,24 @@ def cached_singleton():
     return lambda x: x * get().scale, lambda: setattr(get(), "scale", 2)
 
 
+def read_by_c_code():
+    class Temperature:
+        def __init__(self):
+            self.kelvin = 1.0
+
+        def __float__(self):
+            return self.kelvin
+
+    temperature = Temperature()
+    return lambda x: x * math.sqrt(temperature), lambda: setattr(temperature, "kelvin", 4.0)
+
+
+def dictionary_view():
+    scales = {"a": 1}
+    values = scales.values()
+    return lambda x: x * sum(values), lambda: scales.update(b=2)
+
+
 def identity():
     objects = [Settings(1), Settings(1)]
     return lambda x: x + (objects[0] is objects[1]), lambda: objects.__setitem__(1, objects[0])
@@ -217,6 +240,7 @@ def identity():
         *(closure_cell, global_value, class_attribute, method_replaced, forward_shadowed, submodule_replaced),
         *(submodule_appended, bias_added, hook_registered, parametrized, list_changed_in_place, array_changed_in_place),
         *(tensor_attribute, environment, context_variable, thread_local, weak_reference, cached_singleton, identity),
+        *(read_by_c_code, dictionary_view),
     ],
 )
 def test_state_changed_between_calls(make):

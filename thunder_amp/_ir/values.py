@@ -67,6 +67,9 @@ class Number(Proxy):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Number) and other.name == self.name
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(self.name)
 
@@ -113,6 +116,11 @@ class TensorMeta:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        strides = [_example(stride) for stride, size in zip(self.strides, self.shape, strict=False) if size != 1]
+        return self.dense and strides == sorted(strides, reverse=True)
 
     @property
     def dense(self) -> bool:

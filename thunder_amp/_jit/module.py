@@ -1,9 +1,10 @@
 """Compiling a module, or some modules inside one."""
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,20 +51,41 @@ class _ModuleForward:
         self.first_part: Any = None
         self.whole: Any = None
         self.is_settled = False
+        self.generators: dict[str, torch.nn.Module] = {}
+        self.last_generator: Any = None
         if isinstance(module, DistributedDataParallel):
             self.first_part = compile_in_place(module, ["module"], given)[0]
             self.is_settled = True
         else:
             compiler = Compiler(Options.parse(module, given), type(module).__name__)
+            self.given = dict(compiler.options.given)
             self.whole = wrap(compiler, module.forward, functools.partial(getattr, module, "forward"))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.whole if self.first_part is None else self.first_part, name)
+        return getattr(next(x for x in (self.last_generator, self.first_part, self.whole) if x is not None), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_settled:
             self._settle()
+        self.last_generator = None
         return (self.whole if self.first_part is None else self.module.forward)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """A wrapper such as peft's hands `generate` to the model inside it, and so would never call this forward."""
+        inner = {path: x for path, x in self.module.named_modules() if path and hasattr(type(x), "generate")}
+        with contextlib.ExitStack() as stack:
+            for path in outermost(list(inner)):
+                if isinstance(part := inner[path], CompiledModule):
+                    continue
+                if original_of(self.generators.get(path)) is not part:
+                    policy = _policy_within(Policy(self.given.get("policy")), path, part)
+                    self.generators[path] = compile_module(part, {**self.given, "policy": policy})
+                parent, _, name = path.rpartition(".")
+                siblings = self.module.get_submodule(parent)._modules
+                stack.callback(siblings.__setitem__, name, part)
+                siblings[name] = self.last_generator = self.generators[path]
+            yield
 
     @torch.compiler.disable
     def _settle(self) -> None:

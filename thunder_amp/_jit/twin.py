@@ -39,7 +39,8 @@ class CompiledModule:
     @property  # type: ignore[override]
     def __class__(self) -> type:
         _follow_original(self)
-        return type(self._twin_original)
+        # Dynamo finds methods through `__class__`, and would inline the original's forward.
+        return type(self if torch._guards.TracingContext.try_get() else self._twin_original)
 
     @__class__.setter
     def __class__(self, kind: type) -> None:
@@ -104,11 +105,22 @@ def _follow_original(twin: CompiledModule) -> None:
         _set_class(twin, _twin_class(type(twin).__bases__[0], kind))
 
 
+def _generate(like: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(like)
+    def generate(twin: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        with twin._twin_forward.generating():
+            return like(twin, *args, **kwargs)
+
+    return generate
+
+
 @functools.cache
 def _twin_class(base: type, kind: Any) -> type:
     if any(vars(parent).get("__slots__") for parent in kind.__mro__):
         raise UnsupportedError(f"{kind.__name__} keeps state in __slots__. Compile its forward: jit(module.forward).")
-    namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    namespace: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    if isinstance(getattr(kind, "generate", None), types.FunctionType):
+        namespace["generate"] = _generate(kind.generate)
     return type(kind)(kind.__name__, (base, kind), {**namespace, "forward": _Forward(kind.forward)})
 
 

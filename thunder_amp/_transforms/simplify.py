@@ -10,6 +10,7 @@ aten = torch.ops.aten
 
 # These fail unless memory is laid out as the fake tensors said. `reshape` gives the same view, or else a copy.
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_RESHAPING = (aten.reshape.default, aten.expand.default, aten.t.default)
 
 
 def simplify(trace: Trace, weights: dict[str, str]) -> Trace:
@@ -25,7 +26,27 @@ def simplify(trace: Trace, weights: dict[str, str]) -> Trace:
         else op
         for op in trace.ops
     ]
-    return trace.derive("Lowering to ATen ops", ops)
+    trace = trace.derive("", _shorten_views(ops))
+    return trace.derive("Lowering to ATen ops", eliminate_dead_code(trace))
+
+
+def _shorten_views(ops: list[Op]) -> list[Op]:
+    """Composites and their gradients are full of views that undo each other, and each costs a call."""
+    views: dict[str, Op] = {}
+    renames: dict[str, Value] = {}
+    shortened = []
+    for op in ops:
+        op = op.renamed(renames)
+        if op.target in _RESHAPING and op.is_view:
+            source = op.args[0]
+            if (inner := views.get(source.name)) is not None and inner.target is op.target is aten.reshape.default:
+                op = op.renamed({source.name: inner.args[0]}) if inner.args[0].meta.contiguous else op
+            undone = inner.args[0] if inner is not None and inner.target is op.target is aten.t.default else op.args[0]
+            if undone.meta == op.output.meta:
+                renames[op.output.name] = undone  # the op stays, in case the trace returns its result
+            views[op.output.name] = op
+        shortened.append(op)
+    return shortened
 
 
 def _functional_twin(op: Op) -> Any:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python.effects import Effects
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source, is_literal
+from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -41,6 +42,22 @@ class Attributes:
     def __init__(self, guards: Guards, effects: Effects, call: Callable[..., Any], created: dict[int, Any]) -> None:
         self._guards, self._effects, self._call, self._created = guards, effects, call, created
         self._namespaces: dict[int, Source] = {}
+        guards.guard_state = self._guard_state
+
+    def _guard_state(self, source: Source) -> None:
+        """Native code may call the instance's methods, and so read any of its attributes."""
+        obj, kind = source.value, type(source.value)
+        if not is_interpreted_class(kind) or isinstance(obj, torch.nn.Module):
+            return self._guards.pin(source)
+        source.contents_guarded = True
+        if kind.__hash__ is object.__hash__:  # its identity may show too
+            self._guards.identity_matters(obj)
+        self._guards.escape(self.namespace(obj))
+        for base in kind.__mro__:
+            for name, slot in vars(base).items():
+                if type(slot) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        self._guards.escape(self._natively(obj, name))
 
     def of_class(self, kind: type, name: str, after: type | None = None) -> Any:
         """`find`, guarded."""

@@ -19,7 +19,8 @@ from thunder.core import interpreter
 from thunder_amp._capture.python import polyfills
 from thunder_amp._capture.python.attributes import find
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING, is_literal
+from thunder_amp._capture.python.guards import CONTAINERS, MISSING
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import leaves
@@ -123,7 +124,8 @@ class Builtins:
         if isinstance(receiver, random.Random) or type(receiver).__module__.startswith("numpy.random"):
             if self._guards.source(receiver) is not None or receiver is random._inst:  # type: ignore[attr-defined]
                 raise UnsupportedError(
-                    f"A random number from Python or NumPy would be drawn once and then reused. Draw it with torch. {USE_DYNAMO}"
+                    "A random number from Python or NumPy would be drawn once and then reused. "
+                    f"Draw it with torch. {USE_DYNAMO}"
                 )
         elif kind is types.WrapperDescriptorType and fn.__name__ == "__next__":
             return self._machine.advance
@@ -284,7 +286,7 @@ class Builtins:
             args = (self._collect(list, args[0]),)
         if kwargs.get("key") is not None:
             kwargs["key"] = self._machine.callback(kwargs["key"])
-        self._guards.escape(args)
+        self._guards.escape(args, pin=kwargs.get("key") is None)
         return fn(*args, **kwargs)
 
     def _convert(self, fn: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:

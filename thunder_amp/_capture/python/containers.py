@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_amp._capture.python.guards import MISSING, is_literal
+from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.literals import is_literal
 
 if TYPE_CHECKING:
     from thunder_amp._capture.python.machine import Machine

@@ -3,62 +3,31 @@
 import enum
 import functools
 import math
-import pathlib
 import re
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
 
+from thunder_amp._capture.python.literals import COMPARED, SINGLETONS, is_literal, same, same_array
 from thunder_amp._ir import Number, TensorMeta
 
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-
-_EQUAL = {int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo, re.Pattern}
-_SINGLETONS = {
-    type(None),
-    bool,
-    type(...),
-    type(NotImplemented),
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-    CodeType,
-}
-
-
-def is_literal(value: Any) -> bool:
-    """Whether `value` can never change, so that comparing it once says all about it."""
-    kind = type(value)
-    if kind is torch.Size:
-        return all(type(size) is int for size in value)
-    if kind in _EQUAL or kind in _SINGLETONS or issubclass(kind, (enum.Enum, pathlib.PurePath)):
-        return True
-    if kind is slice:
-        return is_literal((value.start, value.stop, value.step))
-    if kind in (tuple, frozenset):
-        return all(map(is_literal, value))
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(kind, (numpy.generic, numpy.dtype))
-
-
-def same(a: Any, b: Any) -> bool:
-    """Equality that tells 1 from 1.0 and True, and 0.0 from -0.0, and finds NaN equal to itself."""
-    if type(a) is not type(b):
-        return False
-    if type(a) is tuple:
-        return len(a) == len(b) and all(map(same, a, b))
-    return a is b or repr(a) == repr(b) and (a == b or a != a)
-
-
-def same_array(a: Any, b: Any) -> bool:
-    return bool(a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes())
+_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+# Any C function may call these.
+_AS_NUMBER = ("__index__", "__float__", "__round__", "__add__", "__radd__", "__array__")
 
 
 def base_container(value: Any) -> Any:
@@ -94,7 +63,7 @@ class Guards:
         self.lines: list[str] = []
         self.checks: list[Check] = []
         self.constants: dict[str, Any] = {"same": same, "same_array": same_array}
-        self.tensor_checks: list[tuple[str, torch.Tensor]] = []
+        self.guard_state: Callable[[Source], None] = self.pin  # of an instance that native code looks into
         self._symbolize = symbolize
         self._sources: dict[int, Source] = {}
         self._conditions: set[str] = set()
@@ -180,7 +149,7 @@ class Guards:
 
     def _equality(self, code: str, value: Any) -> str:
         kind, constant = type(value), self.constant(value)
-        if kind in _SINGLETONS or isinstance(value, enum.Enum):
+        if kind in SINGLETONS or isinstance(value, enum.Enum):
             return f"{code} is {constant}"
         if kind in (int, str, torch.device) or (kind is float and value and not math.isnan(value)):
             return f"type(x := {code}) is {self.constant(kind)} and x == {constant}"
@@ -248,10 +217,10 @@ class Guards:
     def escape(self, value: Any, *, pin: bool = False, _seen: set[int] | None = None) -> None:
         """`value` goes to code that we do not watch. Guard all that such code can see of it.
 
-        With `pin`, that code may look at attributes too, so an instance must stay the same one.
+        With `pin`, that code may look at attributes too, so an instance must stay as it is.
         """
         kind = type(value)
-        if kind in _EQUAL or kind in _SINGLETONS or issubclass(kind, torch.Tensor):
+        if kind in COMPARED or kind in SINGLETONS or issubclass(kind, torch.Tensor):
             return
         source = self.source(value)
         if issubclass(kind, CONTAINERS):
@@ -277,8 +246,15 @@ class Guards:
             self.require(
                 f"bytes({source.variable}) == {self.constant(bytes(value))}", f"the values of {source.path} changed"
             )
-        elif pin:
-            self.pin(source)
+        elif kind in _VIEWS:
+            listed = "{}.items()" if kind is MappingProxyType else "{}"
+            items = tuple(value.items() if kind is MappingProxyType else value)
+            if not source.contents_guarded:
+                source.contents_guarded = True
+                self.read(f"tuple({listed.format(source.variable)})", items, source.path)
+                self.escape(items, pin=pin)
+        elif (pin or any(hasattr(kind, name) for name in _AS_NUMBER)) and not source.contents_guarded:
+            self.guard_state(source)
 
     def pin(self, source: Source) -> None:
         if not source.pinned:

@@ -14,7 +14,8 @@ from thunder_amp._capture.python import containers, polyfills
 from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards, is_literal
+from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
 from thunder_amp._ir import Site
@@ -156,7 +157,7 @@ class Machine:
             args = tuple(self.watched(arg) for arg in args)
             kwargs = {key: self.watched(arg) for key, arg in kwargs.items()}
         for value in (fn, *args, *kwargs.values()):
-            self.guards.escape(value, pin=not iterating)
+            self.guards.escape(value, pin=not iterating or (fn is sorted and "key" not in kwargs))
         return fn(*args, **kwargs)
 
     def callback(self, fn: Any) -> Callable[..., Any]:
@@ -187,7 +188,8 @@ class Machine:
     def _refuse_used_iterator(self, value: Any) -> None:
         if isinstance(value, Iterator) and (source := self.guards.source(value)) is not None:
             raise UnsupportedError(
-                f"The iterator {source.path} comes from outside, and its items cannot be guarded. Pass a list. {USE_DYNAMO}"
+                f"The iterator {source.path} comes from outside, and its items cannot be guarded. "
+                f"Pass a list. {USE_DYNAMO}"
             )
 
     def iterate(self, value: Any) -> Any:
@@ -231,7 +233,7 @@ class Machine:
                         return result
         for value in (left, right):
             if not isinstance(value, torch.Tensor):
-                self.guards.escape(value, pin=name in _REFLECTED)
+                self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))
         return getattr(operator, f"__{name}__")(left, right)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import CONTAINERS, Guards, base_container, is_literal
+from thunder_amp._capture.python.guards import CONTAINERS, Guards, base_container
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 
 _RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -11,7 +11,8 @@ import torch.distributed
 import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
 
-from thunder_amp._capture.python.guards import MISSING, is_literal
+from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.tensors.checkpoint import checkpoint
