@@ -47,11 +47,11 @@ def compilers_of(compiled: Any) -> list[Compiler]:
 
 def options_of(compiled: Any) -> Mapping[str, Any] | None:
     """The `options` that `torch.compile` was given with this backend; None for anything else."""
-    layer = getattr(_context(compiled), "callback", None)
+    layer: Any = getattr(_context(compiled), "callback", None)
     while hasattr(layer, "_torchdynamo_orig_backend"):
         layer = layer._torchdynamo_orig_backend
     is_ours = getattr(getattr(layer, "compiler_fn", None), "__module__", "").startswith("thunder_amp.")
-    return layer.kwargs.get("options", {}) if layer is not None and is_ours else None
+    return layer.kwargs.get("options", {}) if is_ours else None
 
 
 class GraphRun:

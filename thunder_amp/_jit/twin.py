@@ -118,7 +118,11 @@ def _generate(like: Callable[..., Any]) -> Callable[..., Any]:
 def _twin_class(base: type, kind: Any) -> type:
     if any(vars(parent).get("__slots__") for parent in kind.__mro__):
         raise UnsupportedError(f"{kind.__name__} keeps state in __slots__. Compile its forward: jit(module.forward).")
-    namespace: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    namespace: dict[str, Any] = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+    }
     if isinstance(getattr(kind, "generate", None), types.FunctionType):
         namespace["generate"] = _generate(kind.generate)
     return type(kind)(kind.__name__, (base, kind), {**namespace, "forward": _Forward(kind.forward)})

@@ -107,11 +107,17 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _all_float32(*values: Any) -> bool:
+    return all(x.dtype is torch.float32 for x in values if isinstance(x, Tensor))
+
+
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
         if not 0 < args[1] < 1 and args[0].ndim == 0 and args[0]._version == 0:
             return torch.tensor(args[1] >= 1, device=args[0].device)
+    if fn is torch.stft and host.recorder.fakes.symbols and _all_float32(*args, *kwargs.values()):
+        fn = torch._refs.stft  # the C++ one fixes the signal's length; autocast has nothing to cast for either
     result = fn(*args, **kwargs)
     if fn is torch.rand:
         host.uniform[id(result)] = result
