@@ -56,6 +56,11 @@ class Program:
     with_gradient: tuple[bool, ...]  # which of the results and the arguments the loss is made of
     region: str
     sizes: tuple[int, ...]
+    caller_writes: bool = False  # into the results, before the backward
+
+    @property
+    def has_aliases(self):
+        return any(code.startswith("x") for code in self.arguments)
 
     @property
     def source(self):
@@ -86,14 +91,21 @@ class Program:
             with eval(region, names):
                 results = program(*arguments, *weights)
             tensors = [*results, *arguments]
+            sharing = [[torch._C._is_alias_of(x, y) for y in (*tensors, *weights)] for x in tensors]
+            for x, row in zip(results, sharing, strict=False):
+                if self.caller_writes and sum(row) == 1:
+                    x.mul_(2)
             roots = [x for x, flag in zip(tensors, self.with_gradient, strict=False) if flag and x.requires_grad]
             seen.append(
                 {
                     "needs grad": [x.requires_grad for x in tensors],
                     "results": [x.detach().clone() for x in results],
                     "arguments": [x.detach().clone() for x in (*arguments, *weights)],
-                    "sharing": [[torch._C._is_alias_of(x, y) for y in (*tensors, *weights)] for x in results],
+                    "sharing": sharing,
                     "grads": gradients(roots, *leaves, *weights) if roots else None,
+                    # Gradients that reach an input from outside the function too are added up in another order.
+                    "same order": not self.has_aliases
+                    and not any(torch._C._is_alias_of(x, y) for x in roots for y in (*arguments, *weights)),
                     "next random number": torch.rand(()),
                 }
             )
@@ -149,4 +161,7 @@ def generate(rng: random.Random, length: int, sizes: tuple[int, ...]) -> Program
     results = (names[-1], *(rng.choice(names) for _ in range(rng.randint(0, 3))))
     with_gradient = tuple(rng.random() < (0.7 if index < len(results) else 0.2) for index in range(len(results) + 3))
     shorter = dataclasses.replace(program, results=results, with_gradient=with_gradient)
-    return shorter if shorter.runs_eagerly() else program
+    # One autograd node holds what all results need, so the caller may write only into what none of them needs.
+    may_write = dataclasses.replace(program, results=results, caller_writes=True).runs_eagerly()
+    endings = [dataclasses.replace(shorter, caller_writes=may_write and rng.random() < 0.5), shorter, program]
+    return next(ending for ending in endings if ending.runs_eagerly())

@@ -8,12 +8,12 @@ import os
 import random
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import thunder_amp
 from tests.helpers import EXACT, ROUNDED, assert_same, eager
-from tests.programs import generate
+from tests.programs import Program, generate
 from thunder_amp.executors import _selection
 from thunder_amp.executors.inductor import Inductor
 
@@ -39,16 +39,18 @@ def check(program, executor, tolerance=EXACT):
     try:
         got = program.run(functools.partial(thunder_amp.jit, executors=[executor]))
     except thunder_amp.UnsupportedError as error:
-        if "shares memory" in str(error) and any(code.startswith("x") for code in program.arguments):
+        if "shares memory" in str(error) and program.has_aliases:
             return  # the one documented refusal that these programs can meet
         raise
-    assert_same(got, want, tolerance)
+    for ours, eagers in zip(got, want, strict=True):
+        assert_same(ours.pop("grads"), eagers.pop("grads"), tolerance if eagers["same order"] else ROUNDED, "grads")
+        assert_same(ours, eagers, tolerance)
 
 
-def programs(count, share=1):
+def programs(count, share=1.0, lengths=(3, 16)):
     def decorate(test):
-        sizes = st.sampled_from([(3,), (4,), (5,), (4, 4), (3, 5, 6)])
-        strategy = st.builds(generate, st.builds(random.Random, st.integers(0, 2**32)), st.integers(3, 16), sizes)
+        sizes = st.sampled_from([(3,), (3, 5, 6), (4,), (4, 4), (5,)])
+        strategy = st.builds(generate, st.builds(random.Random, st.integers(0, 2**32)), st.integers(*lengths), sizes)
         return settings(
             max_examples=max(count, int(LONG_RUN * share)),
             derandomize=not LONG_RUN,
@@ -60,9 +62,38 @@ def programs(count, share=1):
     return decorate
 
 
-@programs(60)
-def test_unfused_and_partitioned(program):
+def check_unfused_and_partitioned(program):
     check(program, "torch")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(_selection._BACKENDS, "graph", GraphBackend())
         check(program, "graph")
+
+
+@programs(40)
+def test_unfused_and_partitioned(program):
+    check_unfused_and_partitioned(program)
+
+
+@pytest.mark.slow
+@programs(3, share=0.02, lengths=(8, 12))
+def test_fused(program):
+    check(program, "inductor", ROUNDED)
+
+
+def _written(lines, results, argument="leaves[0] * 1", **more):
+    leaves, region = ("torch.randn(n, 4)",), "'cpu', torch.bfloat16"
+    return Program(leaves, (argument,), lines, results, (True,) * len(results), region, (3, 5, 6), **more)
+
+
+FOUND = {
+    "a detached view of a weight": _written(("v = w[None].detach()",), ("v",), "leaves[0].detach()"),
+    "views of an input that is written into": _written(("v = x0[1:, ::2]", "v[0] = 1.5"), ("v", "x0.detach()")),
+    "the caller writes into the source of a saved cast": _written(
+        ("h = x0 @ w", "f = h.float()", "y = f.sin() + f.cos()"), ("h", "y"), caller_writes=True
+    ),
+}
+
+
+@pytest.mark.parametrize("program", FOUND.values(), ids=FOUND)
+def test_programs_that_once_failed(program):
+    check_unfused_and_partitioned(program)

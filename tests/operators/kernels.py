@@ -156,7 +156,7 @@ LINEAR_ALGEBRA = {
     "linalg.eigvals": S(linalg.eigvals, definite(3)),
     "linalg.lstsq": S(linalg.lstsq, T(4, 3), T(4, 2), driver="gels"),
     "linalg.tensorinv": S(linalg.tensorinv, definite(3), 1),
-    "linalg.cond by name": S(linalg.cond, definite(3), "fro"),
+    "linalg.cond by name": S(linalg.cond, definite(3, grad=False), "fro"),  # torch 2.10 fails in its backward
     "linalg.matrix_rank": S(linalg.matrix_rank, definite(3), 0.1),
     "linalg.matrix_rank tol_tensor": S(linalg.matrix_rank, definite(3), unit(grad=False)),
     "linalg.matrix_rank atol": S(linalg.matrix_rank, definite(3), atol=0.1),

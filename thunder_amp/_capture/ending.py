@@ -10,7 +10,7 @@ from thunder_amp._capture.result import OutputKind
 from thunder_amp._capture.tensors.fakes import Input
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
-from thunder_amp._ir import Named, Number, Op, Value
+from thunder_amp._ir import Named, Number, Op, TensorMeta, Value
 
 aten = torch.ops.aten
 
@@ -29,6 +29,8 @@ class Outputs:
             for source in self._recorder.fakes.inputs.values():
                 if source.fake is value:
                     return self._variable_of(source)
+            if (view := self._view_of_written_input(value)) is not None:
+                return view
         elif not isinstance(number := Number.of(value), Number) or number.example is not None:
             return f"({number})"
         code = f"out[{self.index(value)}]"
@@ -36,6 +38,17 @@ class Outputs:
             return f"{code}.detach()"  # a view inherits requires_grad, even one made with grad mode off
         is_new_leaf = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
         return f"{code}.requires_grad_()" if is_new_leaf else code
+
+    def _view_of_written_input(self, fake: torch.Tensor) -> str | None:
+        """The trace writes into a clone of such an input, but a view must show the caller's own tensor."""
+        for source in self._recorder.fakes.inputs.values():
+            is_cloned = source.fake.grad_fn is not source.first_grad_fn
+            if is_cloned and torch._C._is_alias_of(source.fake, fake) and fake.dtype is source.fake.dtype:
+                base, meta = self._variable_of(source), TensorMeta.of(fake)
+                offset = f"{base}.storage_offset() + {Number.of(fake.storage_offset())}"
+                detach = "" if fake.requires_grad else ".detach()"
+                return f"{base}{detach}.as_strided({meta.shape}, {meta.strides}, {offset})"
+        return None
 
     def _lies_in_trainable_input(self, fake: torch.Tensor) -> bool:
         inputs = self._recorder.fakes.inputs.values()

@@ -20,7 +20,8 @@ def recompute_cheap_values(forward: Trace, backward: Trace, fusible: Callable[[O
     for op in reversed(ops):
         if not wanted_whole.isdisjoint(op.writes) if op.is_view else not fusible(op):
             wanted_whole.update(op.reads)
-    kept_anyway = storages.groups(wanted_whole | {x.name for x in outputs}) | storages.mutated | {Storages.INPUTS}
+    callers = storages.groups(x.name for x in outputs) | {Storages.INPUTS}  # who may write into them at any time
+    kept_anyway = storages.groups(wanted_whole) | storages.mutated | callers
 
     saved_names = {x.name for x in saved}
     available = {name for name in saved_names if storages.group(name) not in storages.mutated}
@@ -33,7 +34,7 @@ def recompute_cheap_values(forward: Trace, backward: Trace, fusible: Callable[[O
             continue
         # Saving the narrow source of a cast is better than saving its result.
         widens = op.is_cast and op.args[0].meta.nbytes < op.output.meta.nbytes and op.output.name in saved_names
-        widens = widens and storages.group(op.args[0].name) not in storages.mutated | {Storages.INPUTS}
+        widens = widens and storages.group(op.args[0].name) not in storages.mutated | callers
         if (available.issuperset(op.reads) or widens) and storages.mutated.isdisjoint(storages.groups(op.writes)):
             replayable.append(op)
             available.update(op.writes)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
+from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
 
 aten = torch.ops.aten
 
@@ -77,11 +77,15 @@ def _out_of_place(trace: Trace) -> list[Op]:
     storages, ops = Storages(trace), trace.ops
     born = {name: index for index, op in enumerate(ops) for name in op.writes}
     last_read = {name: index for index, op in enumerate(trace.bound_symbols) for name in op.reads}
+    # The live autograd graph of an opaque call must notice a write into what it has saved.
+    taped = storages.groups(x.name for op in ops if any(isinstance(y, Handle) for y in op.outputs) for x in op.tensors)
     members: dict[str, list[str]] = {}
     for name in born:
         members.setdefault(storages.group(name), []).append(name)
     for index, op in enumerate(ops):
         if (twin := _functional_twin(op)) is None or (group := storages.group(op.mutates[0])) == Storages.INPUTS:
+            continue
+        if group in taped:
             continue
         whole = op.args[0].meta.numel == trace.values[group].meta.numel
         if whole and not any(born[name] < index < last_read.get(name, -1) for name in members[group]):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._capture.tensors.fakes import Fakes, Input
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
@@ -130,6 +131,7 @@ class Recorder(TorchDispatchMode):
         target = UnderAutocast.wrap(operator, self.autocast, self.site)
         with self.fakes.python_kernels():
             result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
+            result = corrected(operator, args, result)
 
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
             self._values[id(result)] = result, named_args[0]
