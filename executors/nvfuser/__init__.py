@@ -18,10 +18,17 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from thunder_amp._patches import versions
+from thunder_amp.executors._fusible import FUSIBLE
 from thunder_amp.executors.nvfuser._kernel import Kernel
 from thunder_amp.executors.nvfuser._lower import can_lower
 
-__all__ = ["NvFuser"]
+__all__ = ["NvFuser", "is_installed"]
+
+aten = torch.ops.aten
+
+# That an op decomposes is not enough: cumsum's decomposition is quadratic, and others leave out eager's checks.
+_FUSIBLE = FUSIBLE | {aten.nll_loss_forward, aten.nll_loss_backward, aten.var, aten.var_mean, aten.arange}
+_FUSIBLE |= {aten._fused_rms_norm, aten._fused_rms_norm_backward, aten.mse_loss, aten.mse_loss_backward, aten.div}
 
 
 class NvFuser:
@@ -38,6 +45,8 @@ class NvFuser:
         return _import_failure()
 
     def supports(self, op: torch._ops.OpOverload, args: tuple, kwargs: dict) -> bool:
+        if op.overloadpacket not in _FUSIBLE and torch.Tag.pointwise not in op.tags:
+            return False
         devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
         return len(devices) <= 1 and can_lower(op, args, kwargs)
 

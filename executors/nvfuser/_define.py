@@ -67,6 +67,9 @@ class _Definition:
         if step.prim is PrimIDs.DIV:
             # Thunder multiplies by the reciprocal, which rounds twice: 41.0 / 41.0 comes out below 1.
             value = self.fusion.ops.div(*(self.thunder.getnv(arg, self.fusion, self.values) for arg in args))
+        elif step.prim is PrimIDs.FULL:  # Thunder's translator takes no symbolic sizes
+            shape, fill = self.thunder.getnv(args, self.fusion, self.values)
+            value = self.fusion.ops.full(list(shape), fill, self._dtype(step.out.dtype))
         else:
             value = self.thunder._translation_map[step.prim](*args, **kwargs, fd=self.fusion, lc_to_nv_map=self.values)
         if value.dtype() != self._dtype(step.out.dtype):  # nvFuser's arithmetic widens, where a prim's does not

@@ -31,7 +31,7 @@ class Unsupported(Exception):
 _SAME_ARGUMENTS = """
     abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1 floor isfinite lgamma log
     log10 log1p log2 neg reciprocal round rsqrt signbit sin sinh sqrt tan tanh trunc
-    add atan2 bitwise_and bitwise_or bitwise_xor eq fmod ge gt le lt maximum minimum mul ne pow sub where
+    add atan2 bitwise_and bitwise_or bitwise_xor eq ge gt le lt maximum minimum mul ne sub where
 """.split()
 
 
@@ -39,10 +39,13 @@ def _same(prim: PrimIDs) -> Rule:
     return lambda out, *args: (prim, args, {})
 
 
-def _divide(out: Tensor, a: Any, b: Any) -> Call:
-    if not out.is_floating_point():
-        raise Unsupported("integer division")
-    return PrimIDs.DIV, (a, b), {}
+def _floating(prim: PrimIDs) -> Rule:
+    def rule(out: Tensor, *args: Any) -> Call:
+        if not out.is_floating_point():
+            raise Unsupported("on integers, eager has its own answers for a zero divisor and a negative exponent")
+        return prim, args, {}
+
+    return rule
 
 
 def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> Call:
@@ -93,21 +96,20 @@ def _as_element(value: Any, like: Tensor) -> Any:
     return float(value) if like.is_floating_point() else bool(value) if like.dtype == torch.bool else int(value)
 
 
-def _placement(out: Tensor) -> dict[str, Any]:
-    return {"device": to_device(out.device), "dtype": to_dtype(out.dtype)}
-
-
 def _full(out: Tensor, value: Any) -> Call:
-    return PrimIDs.FULL, (list(out.shape), _as_element(value, out)), _placement(out)
+    return PrimIDs.FULL, (list(out.shape), _as_element(value, out)), {}
 
 
 def _iota(out: Tensor, length: int, *, start: int, step: int, **kwargs: Any) -> Call:
-    return PrimIDs.IOTA, (length,), {"start": start, "step": step, **_placement(out)}
+    placement = {"device": to_device(out.device), "dtype": to_dtype(out.dtype)}
+    return PrimIDs.IOTA, (length,), {"start": start, "step": step, **placement}
 
 
 RULES: dict[OpOverload, Rule] = {
     **{getattr(prims, name).default: _same(PrimIDs[name.upper()]) for name in _SAME_ARGUMENTS},
-    prims.div.default: _divide,
+    prims.div.default: _floating(PrimIDs.DIV),
+    prims.fmod.default: _floating(PrimIDs.FMOD),
+    prims.pow.default: _floating(PrimIDs.POW),
     prims.convert_element_type.default: _convert,
     # Reductions
     prims.sum.default: _reduction(PrimIDs.SUM),

@@ -113,7 +113,7 @@ def test_layouts(lay_out):
 
 def test_symbolic_sizes():
     def fn(x):
-        return x.flatten(0, 1).bfloat16(), x.mean(1), (x[:, 1:] * 2).flatten(0, 1).sum(0)
+        return x.flatten(0, 1).bfloat16(), x.mean(1), torch.full_like(x, 3), (x[:, 1:] * 2).flatten(0, 1).sum(0)
 
     region = compiled(fn, randn(4, 6, 16), tracing_mode="symbolic")
     for shape in ((4, 6, 16), (5, 9, 16)):

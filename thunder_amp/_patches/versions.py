@@ -23,6 +23,10 @@ def torch_at_least(release: str) -> bool:
     return bool(LooseVersion(_release(torch.__version__)) >= LooseVersion(release))
 
 
+# Earlier releases derive cumprod's gradient by another formula for fake tensors than for real ones.
+FAKE_CUMPROD_IS_EAGERS = torch_at_least("2.13")
+
+
 def warn_if_untested() -> None:
     if _release(torch.__version__) not in TESTED_TORCH:
         warnings.warn(

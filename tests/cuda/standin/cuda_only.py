@@ -69,6 +69,18 @@ def _gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> Any:
     return *gates, (grad * z).to(grad.dtype), *(g.sum(0) if has_bias else None for g in gates)
 
 
+def _cudnn_convolution(
+    x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
+) -> Any:
+    return aten.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+
+
+def _cudnn_transposed(
+    x: Tensor, weight: Tensor, padding: Any, extra: Any, stride: Any, dilation: Any, *rest: Any
+) -> Any:
+    return aten.convolution(x, weight, None, stride, padding, dilation, True, extra, rest[0])
+
+
 # What runs on the CPU in place of the operator itself.
 VARIANTS: dict[OpOverload, Callable[..., Any]] = {
     **{op: _softmax(op) for op in (aten._softmax.default, aten._log_softmax.default)},
@@ -77,6 +89,8 @@ VARIANTS: dict[OpOverload, Callable[..., Any]] = {
         for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
     },
     **{op: decomposition_table[op] for op in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)},
+    aten.cudnn_convolution.default: _cudnn_convolution,
+    aten.cudnn_convolution_transpose.default: _cudnn_transposed,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,

@@ -80,7 +80,8 @@ def _twin(nvfuser: Any, calls: list[Any]) -> Any:
     def coded(name: str, dtype: Any, *operands: Any) -> Any:
         if name == "bitwise_not" and dtype == nvfuser.DataType.Bool:
             return ops.eq(operands[0], twin.define_scalar(False))
-        first, *rest = (ops.cast(x, double) if x.is_tensor() else ops.full([], x, double) for x in operands)
+        shape = next(x for x in operands if x.is_tensor()).shape()
+        first, *rest = (ops.cast(x, double) if x.is_tensor() else ops.full(shape, x, double) for x in operands)
         result = ops.pow(first, twin.define_scalar(_CODES[name]))
         return ops.cast(ops.pow(result, *rest) if rest else result, dtype)
 

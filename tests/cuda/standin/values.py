@@ -19,9 +19,9 @@ from tests.cuda.standin.memory import on_device, on_host, write
 
 # These launch nothing, and work on the stand-in as they are.
 _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_local_scalar_dense"}
-_KEPT |= {"_efficientzerotensor", "_fused_sdp_choice"}
+_KEPT |= {"_efficientzerotensor", "_fused_sdp_choice", "_use_cudnn_ctc_loss"}
 # These have one kernel for all devices, which launches without going through the dispatcher again.
-_SHARED = {"copy_", "convolution", "convolution_backward"}
+_SHARED = {"copy_", "convolution", "_convolution", "convolution_backward"}
 
 _library: torch.library.Library | None = None
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Handle, Site, TensorMeta
+from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
@@ -24,6 +25,8 @@ Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, join
 
 def always(fn: Callable[..., Any]) -> bool:
     """Whether `fn` is not even tried on fakes."""
+    if fn in (torch.cumprod, torch.Tensor.cumprod):
+        return not versions.FAKE_CUMPROD_IS_EAGERS
     return fn in _RECURRENT or (isinstance(fn, FunctionType) and fn.__module__.startswith(HIGHER_ORDER))
 
 
@@ -50,7 +53,7 @@ class _Call:
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Tape, list[torch.Tensor]]:
         # Hooks of an enclosing checkpoint would count what this graph saves as their own.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _unpack):
+        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
             inputs, result = self.evaluate(tensors)
         outputs = [x for x in pytree.tree_leaves(result) if x is not None]
         if [(tuple(x.shape), x.dtype) for x in outputs] != [(meta.shape, meta.dtype) for meta in self.results]:
@@ -67,7 +70,17 @@ class _Call:
         return [g.contiguous() for g in grads]
 
 
-def _unpack(tensor: torch.Tensor) -> torch.Tensor:
+def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    tensor, version = packed
+    if tensor._version != version:  # autograd leaves this check to the hooks
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"{tensor.dtype}{list(tensor.shape)} is at version {tensor._version}; expected version {version} instead."
+        )
     return tensor
 
 
