@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def unreached(device, samples):
             with mode or contextlib.nullcontext(), region(device, variant.low), contextlib.suppress(Exception):
                 sample.fn(*args, **kwargs)
     # Named tensors are refused: see test_limits.py.
-    return {name for name in _with_kernel(KEYS[device]) - reached if "Dimname" not in torch._C._dispatch_dump(name)}
+    return {name for name in _with_kernel(KEYS[device]) - reached if not re.search(r"\.(.*[dD]imname|names_)", name)}
 
 
 @pytest.mark.filterwarnings("ignore")

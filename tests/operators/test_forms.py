@@ -27,6 +27,7 @@ SPELLINGS = {
     "batched by vector": S(torch.matmul, T(2, 3, 4), T(4)),
     "broadcast batches": S(torch.matmul, T(2, 1, 3, 4), T(3, 4, 5)),
     "assignment by index": S(lambda x, w, i: operator.setitem(y := x @ w, i, 0.5) or y, A, B, indices(3, 2)),
+    "a sparse result": S(lambda x, w: (x @ w).to_sparse().to_dense(), A, B),
     "a chain of policies": S(lambda x, w: torch.cat([(x @ w).prod(1), (x @ w).sum(1)]).exp(), A, B),
 }
 

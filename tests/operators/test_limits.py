@@ -42,3 +42,10 @@ def test_packed_sequences():
         unfused(lambda x: gru(pack_padded_sequence(x, [5, 3])))(x)
     with pytest.raises(UnsupportedError, match="values of a tensor.*torch.compile"):
         unfused(gru)(pack_padded_sequence(x, [5, 3]))
+
+
+def test_an_absolute_offset_into_part_of_a_tensor():
+    compiled, x = unfused(lambda x: x.as_strided((2,), (2,), x.storage_offset() + 1) * 1), torch.arange(8.0)
+    assert compiled(x[:4]).tolist() == [1, 3]
+    with pytest.raises(UnsupportedError, match="as_strided is given an offset into x"):
+        compiled(x[4:])

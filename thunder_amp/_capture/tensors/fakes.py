@@ -162,7 +162,7 @@ def _check_plain(tensor: torch.Tensor, path: str) -> None:
         raise UnsupportedError(
             f"{path} is a {kind.__name__}, a tensor subclass with ops of its own. Pass a plain tensor."
         )
-    if any(getattr(tensor, "names", ())):
+    if kind is not FakeTensor and any(getattr(tensor, "names", ())):
         raise UnsupportedError(f"{path} has named dimensions, which a trace cannot hold. Pass {path}.rename(None).")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UnsupportedError(f"{path} is a sparse, nested or quantized tensor. Only dense tensors can be traced.")

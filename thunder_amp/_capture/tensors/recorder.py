@@ -45,6 +45,11 @@ def _is_cast(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[
     return same_layout and result.device == args[0].device and result.dtype != args[0].dtype
 
 
+def check_no_offset(tensor: torch.Tensor, what: str) -> None:
+    if tensor.storage_offset():
+        raise UnsupportedError(f"{what}, which is part of a larger tensor. Pass a clone, or leave the offset out.")
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, fakes: Fakes, names: Names, input_for: Callable[[torch.Tensor], Input]) -> None:
         super().__init__()
@@ -128,6 +133,8 @@ class Recorder(TorchDispatchMode):
         mutates = tuple(self.name_of(x).name for x in written)
         before = [self.name_of(x).meta for x in written]
 
+        if operator is aten.as_strided.default and len(args) > 3 and args[3] is not None:
+            self._require_no_offset(args[0])
         target = UnderAutocast.wrap(operator, self.autocast, self.site)
         with self.fakes.python_kernels():
             result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
@@ -160,6 +167,13 @@ class Recorder(TorchDispatchMode):
             self.ops.append(op)
         self._read_new_sizes(op)
         return result
+
+    def _require_no_offset(self, fake: torch.Tensor) -> None:
+        """The fake of an input begins where its storage does, and an absolute offset into it relies on that."""
+        for source in self.fakes.inputs.values():
+            if storage_of(source.fake) == storage_of(fake):
+                arguments = source.value, f"{self.site()}: as_strided is given an offset into {source.path}"
+                self.ops.append(Op.call(check_no_offset, arguments, None, site=self.site(), keep=True))
 
     def _refuse_reshaped_inputs(self, operator: torch._ops.OpOverload, written: list[torch.Tensor]) -> None:
         for source in self.fakes.inputs.values():
