@@ -59,14 +59,17 @@ def test_a_plain_model_is_compiled():
     assert check(nn.Sequential(TwoFaced(torch.neg)), torch.randn(4)).module == "0"
 
 
-def test_rounding_in_other_places_passes():
+def test_rounding_in_other_places_passes_even_where_it_tips_a_relu():
     class Activation(nn.Module):
         def forward(self, x):
             h = x.float() if torch.compiler.is_compiling() else x  # as a fused kernel may
-            return (h.sin() * 3 + 1).square().to(x.dtype)
+            return (h * torch.sigmoid(h * 1.7) * 1.3 + 0.1).to(x.dtype)
 
-    verdict = check(unfused(nn.Sequential(nn.Linear(8, 8), Activation(), nn.Linear(8, 1))), torch.randn(16, 8))
-    assert verdict.ok and any(c.error != c.eager_error for c in verdict.comparisons)
+    hidden = [layer for _ in range(2) for layer in (nn.Linear(48, 48), nn.ReLU())]
+    compiled = unfused(nn.Sequential(nn.Linear(8, 48), Activation(), *hidden, nn.Linear(48, 1)))
+    for _ in range(25):
+        verdict = check(compiled, torch.randn(8, 8))
+        assert verdict.ok and any(c.error != c.eager_error for c in verdict.comparisons)
 
 
 def _one_element(x):
@@ -91,6 +94,14 @@ def test_a_planted_fault_is_found_and_placed(operator, spoil, module, kind):
     assert next(c.kind for c in verdict.comparisons if c.problem) == kind
     assert f"first differs from eager in {module}" in str(verdict)
     json.dumps(verdict.to_dict(), allow_nan=False)
+
+
+def test_a_fault_in_gradients_that_float16_would_flush():
+    net = model()
+    plant = Plant(aten.tanh_backward.default, lambda grad: grad * 1.1)
+    with torch.autocast("cpu", torch.float16):
+        verdict = check(unfused(lambda x: net(x).float().sum() * 1e-7, transforms=[plant]), torch.randn(5, 8))
+    assert verdict.module == "net.1"
 
 
 class TwoFaced(nn.Module):

@@ -1,22 +1,21 @@
 """`check`: does the compiled model compute what eager does, on these arguments?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from thunder_amp._capture.tensors.overrides import tensors_in
 from thunder_amp._inspect import target
 from thunder_amp._inspect.compare import Comparison, compare, severity
 from thunder_amp._inspect.locate import first_different_module
 from thunder_amp._inspect.report import Report, Table, counted, place, short
-from thunder_amp._inspect.subject import Subject
+from thunder_amp._inspect.rounding import Jitter, Rounding, Spread
+from thunder_amp._inspect.subject import Run, Subject
+from thunder_amp._inspect.watch import non_finite
 from thunder_amp._jit.api import jit
 from thunder_amp._state import AutocastState
 
 _MOST_ROWS = 8
+_OTHER_ROUNDINGS = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +40,8 @@ class Verdict(Report):
         failures = [c for c in self.comparisons if c.problem]
         yield f"Compared {compared or 'nothing'}; {len(failures) or 'none'} differ. Autocast: {self.autocast}."
         measured = [c for c in self.comparisons if c.allowed]
+        if vague := sum(c.allowed > 1 and c.error != c.eager_error for c in measured):
+            yield f"For {vague} of them eager is itself so far from float32 that the comparison proves little."
         shown = failures or sorted(measured, key=lambda c: -severity(c.error, c.allowed))
         rows = [
             (
@@ -57,18 +58,25 @@ class Verdict(Report):
             yield Table("Differences" if failures else "Closest to their limits", columns, rows, note)
 
 
-class _Rounding(TorchDispatchMode):
-    """The size of one rounding in the lowest precision that any op returns."""
-
-    size = 0.0
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
-            for x in tensors_in(result):
-                if x.dtype in (torch.float16, torch.bfloat16):
-                    self.size = max(self.size, torch.finfo(x.dtype).eps)
-        return result
+def _compared(subject: Subject, got: Run, eager: Run, exact: Run, rounding: float) -> list[Comparison]:
+    groups = list(zip(("output", "gradient", "written"), got, eager, exact, strict=True))
+    comparisons = [c for kind, *runs in groups for c in compare(kind, *runs, rounding=rounding)]
+    # One rounding can tip a ReLU or a router, and so change a gradient by much. As far as eager's can, that is honest.
+    spreads = [Spread(values) for values in exact]
+    for seed in range(_OTHER_ROUNDINGS if rounding else 0):
+        if not any(c.problem and c.allowed for c in comparisons):
+            break
+        for spread, values in zip(spreads, subject.eagerly(watcher=lambda _: Jitter(seed)), strict=True):  # noqa: B023
+            spread.widen(values)
+        again = [
+            c
+            for (kind, *runs), spread in zip(groups, spreads, strict=True)
+            for c in compare(kind, *runs, rounding=rounding, reference=spread.nearest(runs[0]))
+        ]
+        comparisons = [
+            old if new.problem or not old.problem else new for old, new in zip(comparisons, again, strict=True)
+        ]
+    return comparisons
 
 
 def check(model: Any, /, *args: Any, **kwargs: Any) -> Verdict:
@@ -78,16 +86,16 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     The result has `.ok`, and `.module` names the first module that differs. A plain model is compiled for the purpose.
     Weights, gradients, buffers and random state stay as they were.
     """
-    subject, rounding = Subject(model, args, kwargs), _Rounding()
+    subject, rounding = Subject(model, args, kwargs), Rounding()
     is_compiled = subject.options is not None or target.last_compilers(model)
-    eager = subject.eagerly(watcher=lambda _: rounding)
+    # As under a GradScaler: float16 gradients that have underflowed in both runs would agree whatever the fault.
+    for subject.loss_scale in (4096.0, 64.0, 1.0):
+        eager = subject.eagerly(watcher=lambda _: rounding)
+        if not non_finite(eager.gradients.values()):
+            break
     exact = subject.eagerly(float32=True)
     got = subject.compiled(model if is_compiled else jit(model))
-    comparisons = [
-        *compare("output", got.outputs, eager.outputs, exact.outputs, rounding.size),
-        *compare("gradient", got.gradients, eager.gradients, exact.gradients, rounding.size),
-        *compare("written", got.written, eager.written, exact.written, rounding.size),
-    ]
+    comparisons = _compared(subject, got, eager, exact, rounding.size)
     failures = [comparison for comparison in comparisons if comparison.problem]
     module = first_different_module(subject, failures, rounding.size) if failures else None
     return Verdict(not failures, module, str(AutocastState.read()), comparisons)

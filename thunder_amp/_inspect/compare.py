@@ -50,7 +50,7 @@ def _norms(x: Tensor) -> tuple[float, float]:
     return (x.norm().item() / x.numel() ** 0.5, x.abs().max().item()) if x.numel() else (0.0, 0.0)
 
 
-def _measure(got: Any, eager: Any, exact: Any) -> str | list[tuple[float, float, float]]:
+def _measure(got: Any, eager: Any, exact: Any, reference: Any) -> str | list[tuple[float, float, float]]:
     """A problem, or for each norm: the compiled error, eager's error and the size of the value."""
     if not (isinstance(got, float) and isinstance(eager, float)) and _describe(got) != _describe(eager):
         if isinstance(got, Tensor) or isinstance(eager, Tensor) or got != exact:
@@ -62,21 +62,30 @@ def _measure(got: Any, eager: Any, exact: Any) -> str | list[tuple[float, float,
     if not _is_inexact(eager):  # rounding may tip an argmax, about as often as it does in eager
         wrong = int(((got != eager) & (got != exact)).sum())
         return f"{wrong} of {got.numel()} elements differ" if wrong > _LEEWAY * (eager != exact).sum() else []
-    got, eager, exact = map(_wide, (got, eager, exact))
+    got, eager, exact, reference = map(_wide, (got, eager, exact, exact if reference is None else reference))
     finite = got.isfinite() & eager.isfinite()
     if not finite.all() and (wrong := int((~finite & (got != eager) & ~(got.isnan() & eager.isnan())).sum())):
         return f"inf or NaN in other places than eager's ({wrong} of {got.numel()} elements)"
     if not (finite := finite & exact.isfinite()).all():
-        got, eager, exact = got[finite], eager[finite], exact[finite]
-    return list(zip(_norms(got - exact), _norms(eager - exact), _norms(exact), strict=True))
+        got, eager, exact, reference = (x[finite] for x in (got, eager, exact, reference))
+    return list(zip(_norms(got - reference), _norms(eager - exact), _norms(exact), strict=True))
 
 
 def compare(
-    kind: str, got: Mapping[str, Any], eager: Mapping[str, Any], exact: Mapping[str, Any], rounding: float
+    kind: str,
+    got: Mapping[str, Any],
+    eager: Mapping[str, Any],
+    exact: Mapping[str, Any],
+    *,
+    rounding: float,
+    reference: Mapping[str, Any] | None = None,
 ) -> list[Comparison]:
-    """`rounding` is the relative size of one rounding in the lowest precision that the model used."""
+    """`rounding` is the relative size of one rounding in the lowest precision that the model used.
+
+    The compiled error is measured from `reference`, if one is given, in place of `exact`.
+    """
     measured = {
-        name: _measure(got[name], eager[name], exact.get(name))
+        name: _measure(got[name], eager[name], exact.get(name), (reference or {}).get(name))
         if name in got and name in eager
         else f"only {'eager' if name in eager else 'the compiled run'} has it"
         for name in {**eager, **got}
@@ -97,7 +106,7 @@ def compare(
             allowed = _LEEWAY * max(eager_error, typical * scale) + max(rounding, _FLOAT32_NOISE) * scale + noise
             shares.append([x / (scale or 1.0) for x in (error, eager_error, allowed)])
         error, eager_error, allowed = max(shares, key=lambda share: severity(share[0], share[2]))
-        problem = "further from float32 than rounding explains" if error > allowed else None
+        problem = "further from float32 than rounding explains" if not error <= allowed else None
         result.append(Comparison(kind, name, dtype, problem, error, eager_error, allowed))
     return result
 

@@ -13,7 +13,7 @@ from thunder_amp._inspect.target import last_compilers
 from thunder_amp._ir import Rule, Trace, Value
 
 _FATES = ("cached", "fused", "batched", "alone")
-_MOST_ROWS = 40  # beyond this, the calls that merely follow their inputs are not printed
+_MOST_ROWS = 25  # beyond this, the calls that merely follow their inputs are not printed
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Explanation(Report):
         if self.unused_keys:
             yield f"These keys of the policy decided nothing in this call: {', '.join(map(repr, self.unused_keys))}"
         if self.recompilations:
-            rows = [(why, str(count)) for why, count in Counter(self.recompilations).items()]
-            yield Table("Recompilations", ("because", "times>"), rows)
+            reasons = [(why, str(count)) for why, count in Counter(self.recompilations).items()]
+            yield Table("Recompilations", ("because", "times>"), reasons)
         if self.waste:
             groups = _grouped(self.waste, "problem")
             rows = [(module, str(len(group)), group[0].problem, _bytes(group), line) for module, line, group in groups]
-            yield Table("Waste", ("module", "times>", "problem", "bytes>", "line"), rows)
+            yield Table("Waste", ("module", "times>", "problem", "bytes>", "line"), rows, headed=True)
         if self.calls:
             yield self._table()
 
@@ -76,13 +76,13 @@ class Explanation(Report):
                 hidden += len(group)
                 continue
             dtypes = " → ".join(" ".join(dict.fromkeys(map(short, side))) for side in (first.inputs, first.outputs))
-            rule = first.rule if first.override is None else f"override {first.override!r}"
+            rule = first.rule if first.override is None else f"override\n{first.override!r}"
             by_fate = {how: [cast for cast in own if cast.how == how] for how in _FATES}
-            fates = ", ".join(f"{len(some)} {how} ({_bytes(some)})" for how, some in by_fate.items() if some)
+            fates = "\n".join(f"{len(some)} {how} ({_bytes(some)})" for how, some in by_fate.items() if some)
             rows.append((module, first.call, str(len(group)), dtypes, rule, fates, line))
         note = f"Not shown: {counted(hidden, 'call')} that no rule or cast touched. They are in .calls."
         columns = ("module", "call", "times>", "in → out", "rule", "casts", "line")
-        return Table("Calls in the forward", columns, rows, note * bool(hidden))
+        return Table("Calls in the forward", columns, rows, note * bool(hidden), headed=True)
 
 
 def _bytes(records: Iterable[Cast | Waste]) -> str:

@@ -61,7 +61,7 @@ def _first_wrong(logs: list[Log], kind: str, rounding: float) -> str | None:
     got, eager, exact = map(_numbered, logs)
     # A checkpoint's recomputation need not call every hook again.
     shared = {name: value for name, value in eager.items() if name in got}
-    comparisons = compare(kind, {name: got[name] for name in shared}, shared, exact, rounding)
+    comparisons = compare(kind, {name: got[name] for name in shared}, shared, exact, rounding=rounding)
     return next((c.name.rpartition("#")[0] for c in comparisons if c.problem), None)
 
 

@@ -50,14 +50,14 @@ class Outside(TorchDispatchMode):
                     tensor.detach().copy_(original)
 
 
-def _undoers(value: Any, depth: int, seen: set[int]) -> Iterator[Callable[[], None]]:
+def _undoers(value: Any, depth: int, seen: set[int]) -> Iterator[Callable[[], object]]:
     """For counters, rebound buffers, key-value caches and other state that Python objects hold."""
     if id(value) in seen or isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType | FunctionType):
         return
     seen.add(id(value))
     if isinstance(value, torch.Generator):
         state = value.get_state()
-        yield lambda: value.set_state(state) and None
+        yield lambda: value.set_state(state)
     elif isinstance(value, list | dict | tuple) and len(value) <= _LARGEST_CONTAINER:
         before = _contents(value)
         yield lambda: _refill(value, before)

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import io
+import itertools
 import math
 import os
 import shutil
@@ -23,6 +24,7 @@ class Table:
     columns: Sequence[str]  # one that ends in ">" is aligned to the right
     rows: Sequence[Sequence[str]]
     note: str = ""
+    headed: bool = False  # in a terminal, the first column is too long, and becomes a line above its rows
 
 
 class Report:
@@ -38,7 +40,6 @@ class Report:
         return data
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
-        from rich import box, table
         from rich.text import Text  # as Text, brackets in the user's names are no markup
 
         yield Text(self._headline(), style="bold")
@@ -47,12 +48,7 @@ class Report:
                 yield Text(section)
                 continue
             yield Text(f"\n{section.title}", style="bold")
-            grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-            for name in section.columns:
-                grid.add_column(name.rstrip(">"), justify="right" if name.endswith(">") else "left", overflow="fold")
-            for row in section.rows:
-                grid.add_row(*map(Text, row))
-            yield grid
+            yield from _grids(section)
             if section.note:
                 yield Text(section.note, style="dim")
 
@@ -80,6 +76,31 @@ class Report:
             parts.append(f"<h4>{html.escape(section.title)}</h4><table><tr>{head}</tr>{body}</table>")
             parts.append(f"<p>{html.escape(section.note)}</p>" * bool(section.note))
         return f"<div>{''.join(parts)}</div>"
+
+
+def _grids(table: Table) -> Iterator[Any]:
+    from rich.padding import Padding
+    from rich.table import Table as Grid
+    from rich.text import Text
+
+    first = int(table.headed)
+    names = [name.rstrip(">") for name in table.columns]
+    widths = [
+        max(len(line) for cell in cells for line in cell.split("\n")) for cells in zip(names, *table.rows, strict=True)
+    ]
+
+    def grid(rows: Iterable[Sequence[str]], style: str = "") -> Any:
+        result = Grid.grid(padding=(0, 2, 0, 0))
+        for name, width in zip(table.columns[first:], widths[first:], strict=True):
+            result.add_column(justify="right" if name.endswith(">") else "left", overflow="fold", width=width)
+        for row in rows:
+            result.add_row(*(Text(cell, style) for cell in row[first:]))
+        return Padding(result, (0, 0, 0, 2), expand=False)
+
+    yield grid([names], "dim")
+    for heading, rows in itertools.groupby(table.rows, key=lambda row: row[:first]):
+        yield from (Text(text, "cyan") for text in heading)
+        yield grid(rows)
 
 
 def _plain(value: Any) -> Any:

@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
@@ -20,8 +19,7 @@ Tensor = torch.Tensor
 Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     outputs: dict[str, Any]  # the leaves of the result, by name
     gradients: dict[str, Tensor | None]
     written: dict[str, Tensor]  # the buffers and inputs that it changed
@@ -66,6 +64,7 @@ class Subject:
             require_matches(self.policy, self.paths.classes)
         self.outside = Outside()
         self.made_up_gradient = False  # there was no loss to start the backward from
+        self.loss_scale = 1.0
         self._only_loss = only_loss
         self._arguments = args, kwargs
         # The caller's graph must not be run, let alone freed.
@@ -126,10 +125,10 @@ class Subject:
 
     def _cotangent(self, output: Tensor, generator: torch.Generator) -> Tensor:
         if output.numel() == 1:
-            return torch.ones_like(output)
+            return torch.full_like(output, self.loss_scale)
         # Of length one, as a loss's gradient is. All ones would vanish in a softmax or a normalization.
         noise = torch.randn(output.shape, generator=generator, device="cpu", dtype=torch.float32)
-        return (noise / max(output.numel(), 1) ** 0.5).to(output)
+        return (noise * self.loss_scale / max(output.numel(), 1) ** 0.5).to(output)
 
     def _backward(
         self, outputs: dict[str, Any], observed: contextlib.AbstractContextManager[Any]

@@ -226,7 +226,7 @@ class Calls(TorchFunctionMode):
             (x.dtype, x.device, x.ndim) if isinstance(x, torch.Tensor) else x if isinstance(x, torch.dtype) else type(x)
             for x in leaves((args, kwargs))
         ]
-        key = fn, tuple(described), tuple(kwargs)
+        key: Any = fn, tuple(described), tuple(kwargs)
         if key not in self._baselines:
             try:
                 with self.recorder.fakes.scratch():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from thunder_amp._capture.tensors.recorder import storage_of
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._policy import Override
@@ -80,8 +81,7 @@ def run_overridden(
     if any(copy._version for copy in copies.values() if not copy.is_inference()):
         raise refusal_to_write(override)
     # A question about a tensor or a view of it is no computation: it must see the tensor, not a copy.
-    results = tensors_in(result)
-    if copies and all(any(torch._C._is_alias_of(x, copy) for copy in copies.values()) for x in results):
+    if copies and set(map(storage_of, tensors_in(result))) <= set(map(storage_of, copies.values())):
         forget()
         return run(args, kwargs)
     return result
