@@ -126,14 +126,14 @@ def _blocks_training() -> Built:
 
 
 def _fine_tuning() -> Built:
-    return NextToken(distilgpt2()), (torch.randint(50257, (2, 64)),)
+    return NextToken(distilgpt2()), (torch.randint(50257, (2, 16)),)
 
 
 def _lora() -> Built:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
-    return NextToken(get_peft_model(distilgpt2(), config)), (torch.randint(50257, (2, 64)),)
+    return NextToken(get_peft_model(distilgpt2(), config)), (torch.randint(50257, (2, 16)),)
 
 
 WORKLOADS = {
@@ -142,6 +142,6 @@ WORKLOADS = {
     "linears-train": Workload("Linear(1000,1000)-Linear(1000,100), batch 32, training", _two_linears_training, True),
     "token": Workload("4 transformer blocks of width 512, one token, inference", _one_token),
     "blocks-train": Workload("2 transformer blocks of width 256, batch 8 x 128, training", _blocks_training, True),
-    "gpt2-train": Workload("distilgpt2, batch 2 x 64, fine-tuning", _fine_tuning, True, pretrained=True),
-    "gpt2-lora": Workload("distilgpt2, batch 2 x 64, LoRA on a frozen base", _lora, True, pretrained=True),
+    "gpt2-train": Workload("distilgpt2, batch 2 x 16, fine-tuning", _fine_tuning, True, pretrained=True),
+    "gpt2-lora": Workload("distilgpt2, batch 2 x 16, LoRA on a frozen base", _lora, True, pretrained=True),
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from thunder_amp._cache import Layout
 
 # Float32 elements in one operand of a block. The temporaries of a block then fit a core's share of the cache.
-_BLOCK = 1 << 19
+_BLOCK = 1 << 17
 # Below this many multiplications a product's time is all overhead.
 LEAST_WORK = 1 << 15
 

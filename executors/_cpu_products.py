@@ -1,6 +1,8 @@
 """Chooses a kernel, and a layout for the cached weight, for each low-precision matrix product on the CPU."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,7 +12,7 @@ from thunder_amp.executors import _cpu_kernels as kernels
 
 aten = torch.ops.aten
 
-_WIDENED = {
+_WIDENED: dict[Any, Callable[..., torch.Tensor]] = {
     aten.mm.default: kernels.widened_mm,
     aten.addmm.default: kernels.widened_addmm,
     aten.bmm.default: kernels.widened_bmm,
@@ -27,9 +29,13 @@ def _is_large_product(op: Op) -> bool:
     return low and same_dtype and known and a.numel * b.example_shape[-1] >= kernels.LEAST_WORK
 
 
+def is_slow_product(op: Op) -> bool:
+    return _is_large_product(op) and not kernels.has_native_products(op.output.meta.dtype)
+
+
 def widen_products(trace: Trace) -> Trace:
     """Needs a fused trace. Leaves its unfused products to float32 BLAS, on a CPU that cannot multiply their dtype."""
-    slow = {op for op in trace.ops if _is_large_product(op) and not kernels.has_native_products(op.output.meta.dtype)}
+    slow = set(filter(is_slow_product, trace.ops))
     ops = [Op.call(_WIDENED[op.target], op.args, op.output, site=op.site) if op in slow else op for op in trace.ops]
     return trace.derive("Choice of CPU kernels", ops) if slow else trace
 

@@ -15,6 +15,8 @@ from thunder_amp._transforms.memory import delete_after_last_use
 from thunder_amp._transforms.recompute import recompute_cheap_values
 from thunder_amp._transforms.simplify import simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
+from thunder_amp.executors._batching import batch_casts
+from thunder_amp.executors._cpu_products import arrange_weights, is_slow_product, widen_products
 from thunder_amp.executors._fusion import fuse
 from thunder_amp.executors._selection import Selector
 
@@ -52,9 +54,14 @@ class Pipeline:
         self._backward = Steps()
         if capture.backward is not None:
             self._backward += [capture.backward, simplify(capture.backward, capture.weights)]
-            pair = recompute_cheap_values(forward[-1], self._backward[-1], lambda op: self._select(op) is not None)
+            widened = self._select.tunes_cpu and any(map(is_slow_product, forward[-1].ops))
+            pair = recompute_cheap_values(
+                forward[-1], self._backward[-1], lambda op: self._select(op) is not None, freely=widened
+            )
             forward.add(pair[0])
             self._backward.add(pair[1])
+        elif self._select.tunes_cpu:
+            forward.add(arrange_weights(forward[-1]))
         self.saved = forward[-1].results[1]
         self._finish(forward)
 
@@ -75,6 +82,9 @@ class Pipeline:
     def _finish(self, steps: Steps, take_inputs: bool = False) -> None:
         trace: Trace = steps[-1]
         steps.add(fuse(trace, self._select))
+        steps.add(batch_casts(steps[-1], self._select))
+        if self._select.tunes_cpu:
+            steps.add(widen_products(steps[-1]))
         steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
         for transform in self._options.transforms:
             steps.add(

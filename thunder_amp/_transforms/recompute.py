@@ -7,8 +7,18 @@ import torch
 from thunder_amp._ir import Named, Op, Storages, Trace, Value, eliminate_dead_code
 
 
-def recompute_cheap_values(forward: Trace, backward: Trace, fusible: Callable[[Op], bool]) -> tuple[Trace, Trace]:
-    """Needs simplified traces. Leaves a pair that saves a subset of the memory, and computes the same values."""
+def _is_cheap(op: Op, freely: bool) -> bool:
+    is_norm = op.target is torch.ops.aten.native_layer_norm.default
+    return op.is_cast or torch.Tag.pointwise in getattr(op.target, "tags", ()) or (freely and is_norm)
+
+
+def recompute_cheap_values(
+    forward: Trace, backward: Trace, fusible: Callable[[Op], bool], *, freely: bool
+) -> tuple[Trace, Trace]:
+    """Needs simplified traces. Leaves a pair that saves a subset of the memory, and computes the same values.
+
+    `freely` allows extra kernels for it, for a trace whose time goes into its matrix products.
+    """
     outputs, saved = forward.results
     saved_inputs, own_inputs = backward.args[: len(saved)], backward.args[len(saved) :]
     # Shared and cached casts were renamed in the forward alone.
@@ -17,7 +27,7 @@ def recompute_cheap_values(forward: Trace, backward: Trace, fusible: Callable[[O
     storages = Storages(forward)
     # A value that an unfused op reads would need a kernel of its own.
     wanted_whole = {x.name for x in backward.results if x is not None}
-    for op in reversed(ops):
+    for op in () if freely else reversed(ops):
         if not wanted_whole.isdisjoint(op.writes) if op.is_view else not fusible(op):
             wanted_whole.update(op.reads)
     callers = storages.groups(x.name for x in outputs) | {Storages.INPUTS}  # who may write into them at any time
@@ -28,7 +38,7 @@ def recompute_cheap_values(forward: Trace, backward: Trace, fusible: Callable[[O
     available |= {x.name for x in forward.args if not isinstance(x, Value)}
     replayable: list[Op] = []
     for op in forward.ops:
-        if not (op.is_view or (fusible(op) and (op.is_cast or torch.Tag.pointwise in op.target.tags))):  # type: ignore[union-attr]
+        if not (op.is_view or (fusible(op) and _is_cheap(op, freely))):
             continue
         if storages.groups(op.writes) & kept_anyway and not saved_names.isdisjoint(op.writes):
             continue
