@@ -9,8 +9,9 @@ import torch
 from thunder.core.prims import PrimIDs
 from torch import Tensor
 
+from thunder_amp._ir import leaves
 from thunder_amp.executors.nvfuser._define import define
-from thunder_amp.executors.nvfuser._lower import Step, lower
+from thunder_amp.executors.nvfuser._lower import Step, lower, shares_memory
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
@@ -20,12 +21,15 @@ class Kernel:
     """Called with tensors laid out as `inputs` are. nvFuser may need several launches for it."""
 
     def __init__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
-        steps, results = lower(graph, inputs)
+        expected = [node.meta["val"] for node in leaves(graph.graph.output_node().args)]
+        # A decomposition may choose another dtype for a result than the op itself.
+        steps, results = lower(
+            lambda *args: [y.to(x.dtype) for x, y in zip(expected, graph(*args), strict=True)], inputs
+        )
         steps, sources = _without_views_of_inputs(steps, inputs)
         steps, read = _needed(steps, results)
         sources = [(tensor, position) for tensor, position in sources if id(tensor) in read]
         sizes = list({x.node.expr: x for step in steps for x in step.reads() if is_symbolic(x)}.values())
-        expected = [node.meta["val"] for node in graph.graph.output_node().args[0]]
         self.fusion = define([tensor for tensor, _ in sources], sizes, steps, list(zip(results, expected, strict=True)))
 
         self._positions = [position for _, position in sources]
@@ -68,7 +72,7 @@ def _without_views_of_inputs(steps: list[Step], inputs: Sequence[Any]) -> tuple[
     sources = {id(x): (x, position) for position, x in enumerate(inputs) if isinstance(x, Tensor)}
     rest = []
     for step in steps:
-        if step.prim in _VIEWS and id(step.args[0]) in sources and torch._C._is_alias_of(step.out, step.args[0]):
+        if step.prim in _VIEWS and id(step.args[0]) in sources and shares_memory(step.out, step.args[0]):
             sources[id(step.out)] = step.out, sources[id(step.args[0])][1]
         else:
             rest.append(step)

@@ -39,6 +39,10 @@ class Step:
         return tree_leaves((self.args, self.kwargs))
 
 
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
 def _check(tensor: Tensor) -> None:
     if tensor.device.type != "cuda" or tensor.dtype not in _DTYPES or tensor.ndim > _MAX_RANK:
         raise Unsupported(f"a {tensor.ndim}-dimensional {tensor.dtype} tensor on {tensor.device}")
@@ -71,7 +75,7 @@ class _Lowering(TorchDispatchMode):
     def _record(self, step: Step) -> None:
         self.steps.append(step)
         # The reshape of an input happens on the host, and is no obstacle.
-        if step.prim is PrimIDs.RESHAPE and not any(torch._C._is_alias_of(step.out, x) for x in self._inputs):
+        if step.prim is PrimIDs.RESHAPE and not any(shares_memory(step.out, x) for x in self._inputs):
             self._reshaped[id(step.out)] = self._reshaped.get(id(step.args[0]), step.args[0])
         elif step.prim is PrimIDs.CONVERT_ELEMENT_TYPE and id(step.args[0]) in self._reshaped:
             source = self._reshaped[id(step.args[0])]

@@ -21,7 +21,8 @@ def evaluator(sizes: Any, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], An
     """A function from a call's arguments to the values of `sizes`, a size or nested sequences of them, as tuples."""
     places: dict[sympy.Expr, sympy.Symbol] = {}
     for i, x in enumerate(inputs):
-        for dim, size in enumerate(x.shape) if isinstance(x, torch.Tensor) else [(None, x)]:
+        found: Any = enumerate(x.shape) if isinstance(x, torch.Tensor) else [(None, x)]
+        for dim, size in found:
             if is_symbolic(size) and size.node.expr.is_symbol:
                 code = f"args[{i}]" if dim is None else f"args[{i}].shape[{dim}]"
                 places[size.node.expr] = sympy.Symbol(code, integer=True, positive=True)
