@@ -96,6 +96,15 @@ def test_a_planted_fault_is_found_and_placed(operator, spoil, module, kind):
     json.dumps(verdict.to_dict(), allow_nan=False)
 
 
+def test_a_narrow_terminal_keeps_the_numbers_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    net = nn.Sequential()
+    net.add_module("a_long_name" * 8, model())
+    verdict = check(unfused(net), torch.randn(5, 8))
+    assert all(f"{c.allowed:.1e}" in str(verdict) for c in verdict.comparisons)
+    assert max(map(len, str(verdict).splitlines())) <= 80
+
+
 def test_a_fault_in_gradients_that_float16_would_flush():
     net = model()
     plant = Plant(aten.tanh_backward.default, lambda grad: grad * 1.1)

@@ -94,6 +94,15 @@ def test_a_backward_overflow():
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
+def test_an_overflow_in_the_gradient_of_a_models_own_loss_keeps_the_policy_small():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return F.mse_loss(super().forward(x), x) * 1e5
+
+    model = Model(linear(1), linear(1e-2))
+    assert find_overflow(lambda x: model(x), values()).policy == Policy({"model.1": fp32})
+
+
 def test_gradients_that_flush_to_zero():
     model = nn.Sequential(linear(1), linear(1e-4), Lambda(lambda x: x.float().sum() * 1e-5))
     report = find_overflow(model, values())

@@ -59,23 +59,22 @@ class Verdict(Report):
 
 
 def _compared(subject: Subject, got: Run, eager: Run, exact: Run, rounding: float) -> list[Comparison]:
-    groups = list(zip(("output", "gradient", "written"), got, eager, exact, strict=True))
-    comparisons = [c for kind, *runs in groups for c in compare(kind, *runs, rounding=rounding)]
+    def judge(references: list[dict[str, Any]]) -> list[Comparison]:
+        groups = zip(("output", "gradient", "written"), got, eager, exact, references, strict=True)
+        return [c for kind, a, b, e, r in groups for c in compare(kind, a, b, e, rounding=rounding, reference=r)]
+
+    comparisons = judge([{}, {}, {}])
     # One rounding can tip a ReLU or a router, and so change a gradient by much. As far as eager's can, that is honest.
     spreads = [Spread(values) for values in exact]
     for seed in range(_OTHER_ROUNDINGS if rounding else 0):
         if not any(c.problem and c.allowed for c in comparisons):
             break
-        for spread, values in zip(spreads, subject.eagerly(watcher=lambda _: Jitter(seed)), strict=True):  # noqa: B023
+        other = subject.eagerly(watcher=lambda _: Jitter(seed))  # noqa: B023
+        for spread, values in zip(spreads, other, strict=True):
             spread.widen(values)
-        again = [
-            c
-            for (kind, *runs), spread in zip(groups, spreads, strict=True)
-            for c in compare(kind, *runs, rounding=rounding, reference=spread.nearest(runs[0]))
-        ]
-        comparisons = [
-            old if new.problem or not old.problem else new for old, new in zip(comparisons, again, strict=True)
-        ]
+        again = judge([spread.nearest(values) for spread, values in zip(spreads, got, strict=True)])
+        pairs = zip(comparisons, again, strict=True)
+        comparisons = [new if old.problem and not new.problem else old for old, new in pairs]
     return comparisons
 
 

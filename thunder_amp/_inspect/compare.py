@@ -106,7 +106,7 @@ def compare(
             allowed = _LEEWAY * max(eager_error, typical * scale) + max(rounding, _FLOAT32_NOISE) * scale + noise
             shares.append([x / (scale or 1.0) for x in (error, eager_error, allowed)])
         error, eager_error, allowed = max(shares, key=lambda share: severity(share[0], share[2]))
-        problem = "further from float32 than rounding explains" if not error <= allowed else None
+        problem = "beyond rounding" if not error <= allowed else None
         result.append(Comparison(kind, name, dtype, problem, error, eager_error, allowed))
     return result
 

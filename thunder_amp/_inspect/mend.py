@@ -17,10 +17,12 @@ from thunder_amp._policy import Policy
 _MOST_TRIES = 16
 
 
-def _candidates(event: Event) -> Iterator[str]:
+def _candidates(event: Event, roots: list[str]) -> Iterator[str]:
     """Keys that may cover `event`, the smallest first."""
     path = event.site.module or ""
-    if path:
+    if event.neighbour and event.phase == "backward" and "_to_copy" in event.operator:
+        yield event.neighbour  # a gradient is cast to the dtype of that module's output
+    if path and not (path in roots and event.neighbour):
         yield path
     else:
         with contextlib.suppress(AttributeError, TypeError, ValueError):  # no op that a policy can name
@@ -29,8 +31,8 @@ def _candidates(event: Event) -> Iterator[str]:
     if event.neighbour:
         yield event.neighbour
     while path:
-        path = path.rpartition(".")[0]
         yield path
+        path = path.rpartition(".")[0]
     yield ""
 
 
@@ -62,7 +64,7 @@ def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple
     tried: set[str] = set()
     now = first
     while not mended(now):
-        candidates = _candidates(now.event) if now.event and len(tried) < _MOST_TRIES else [""]
+        candidates = _candidates(now.event, subject.paths.roots) if now.event and len(tried) < _MOST_TRIES else [""]
         if (path := next((path for path in candidates if path not in tried), None)) is None:
             return None
         tried.add(path)

@@ -81,6 +81,8 @@ class Overflow(Report):
             yield f"This policy ends it (tried {how}):\n  thunder_amp.{self.policy!r}"
         elif self.cause in ("overflow", "underflow"):
             yield "No policy ends it. A policy cannot change a tensor that the model itself makes 16-bit."
+        if (self.cause, self.phase, self.backward_from) == ("overflow", "backward", "loss"):
+            yield "If the loss is scaled, a smaller scale may end it too."
         if self.backward_from == "noise":
             yield "There is no scalar loss, so the backward began from a random gradient of length 1."
         if self.flushed:

@@ -48,7 +48,7 @@ class Report:
                 yield Text(section)
                 continue
             yield Text(f"\n{section.title}", style="bold")
-            yield from _grids(section)
+            yield from _grids(section, options.max_width)
             if section.note:
                 yield Text(section.note, style="dim")
 
@@ -78,7 +78,7 @@ class Report:
         return f"<div>{''.join(parts)}</div>"
 
 
-def _grids(table: Table) -> Iterator[Any]:
+def _grids(table: Table, room: int) -> Iterator[Any]:
     from rich.padding import Padding
     from rich.table import Table as Grid
     from rich.text import Text
@@ -88,6 +88,9 @@ def _grids(table: Table) -> Iterator[Any]:
     widths = [
         max(len(line) for cell in cells for line in cell.split("\n")) for cells in zip(names, *table.rows, strict=True)
     ]
+
+    while sum(width + 2 for width in widths[first:]) > room and max(widths[first:]) > 4:
+        widths[widths.index(max(widths[first:]), first)] -= 1  # fold the long texts, never the numbers
 
     def grid(rows: Iterable[Sequence[str]], style: str = "") -> Any:
         result = Grid.grid(padding=(0, 2, 0, 0))

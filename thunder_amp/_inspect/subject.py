@@ -21,8 +21,8 @@ Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
 
 class Run(NamedTuple):
     outputs: dict[str, Any]  # the leaves of the result, by name
-    gradients: dict[str, Tensor | None]
-    written: dict[str, Tensor]  # the buffers and inputs that it changed
+    gradients: dict[str, Any]  # a tensor or None for each leaf
+    written: dict[str, Any]  # the buffers and inputs that it changed
 
 
 def flatten(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
