@@ -8,7 +8,7 @@ import os
 import random
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import thunder_amp
@@ -56,6 +56,7 @@ def programs(count, share=1.0, lengths=(3, 16)):
             derandomize=not LONG_RUN,
             database=None,
             deadline=None,
+            phases=[Phase.generate],  # a smaller seed makes no smaller program
             suppress_health_check=list(HealthCheck),
         )(given(program=strategy)(test))
 
@@ -87,6 +88,7 @@ def _written(lines, results, argument="leaves[0] * 1", **more):
 
 FOUND = {
     "a detached view of a weight": _written(("v = w[None].detach()",), ("v",), "leaves[0].detach()"),
+    "a saved view of a weight that changes": _written(("v = w.t()", "w.data.mul_(0.5)", "y = x0[0] * v"), ("y",)),
     "views of an input that is written into": _written(("v = x0[1:, ::2]", "v[0] = 1.5"), ("v", "x0.detach()")),
     "the caller writes into the source of a saved cast": _written(
         ("h = x0 @ w", "f = h.float()", "y = f.sin() + f.cos()"), ("h", "y"), caller_writes=True

@@ -105,6 +105,8 @@ class Program:
 
     def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
         outputs, saved = self.compute(*inputs)
+        if self._pipeline.writes_inputs:  # autograd refuses a view, made without grad, of a leaf that then changed
+            saved = [x.detach() if isinstance(x, torch.Tensor) else x for x in saved]
         outputs = list(outputs)
         for index in self._to_detach:
             outputs[index] = outputs[index].detach()

@@ -146,7 +146,8 @@ class Calls(TorchFunctionMode):
         return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
     def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if opaque.always(fn) or (self.opaque_at and place(self.host.site(), call_name(fn)) in self.opaque_at):
+        has_failed = self.opaque_at and place(self.host.site(), call_name(fn)) in self.opaque_at
+        if has_failed or (opaque.always(fn) and self.recorder.fakes.have_values):
             return self._opaque(fn, args, kwargs)
         try:
             result = special.evaluate(self.host, fn, args, kwargs)
