@@ -218,6 +218,12 @@ def test_a_compiled_module_keeps_its_policy_inside_another():
         assert_same(unfused(model)(x), model(x))
 
 
+def test_a_compiled_function_with_a_policy_is_refused_inside_another():
+    inner = unfused(lambda x: x @ x, policy={torch.matmul: fp32})
+    with pytest.raises(thunder_amp.UnsupportedError, match="Give the policy to the outer one"):
+        unfused(lambda x: inner(x) + 1)(torch.ones(2, 2))
+
+
 def test_the_weight_cache_follows_it():
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
     compiled = unfused(model, policy={"0": fp32, "1": fp16})
