@@ -29,8 +29,9 @@ torch.testing.assert_close(model(input_signal=audio, input_signal_length=lengths
 def test_random_lengths_train_as_in_eager_and_the_model_restores_without_us(tmp_path):
     lengths = random.Random(0).sample(range(6000, 16000), 24)
     eager, want = train([], lengths)
-    names = ["preprocessor", "encoder", "decoder"]
-    model, got = train([ThunderAMP(names, executors=["torch"])], lengths)
+    model, got = train([ThunderAMP(names, executors=["torch"]) for names in (None, "preprocessor")], lengths)
+    names = [name for name, child in model.named_children() if thunder.compile_stats(child)]
+    assert names == ["preprocessor", "encoder", "decoder"]
     assert got == pytest.approx(want, rel=0.02) and got[-1] < got[0] / 2
     for name in names:
         stats = thunder.compile_stats(getattr(model, name))
@@ -42,13 +43,12 @@ def test_random_lengths_train_as_in_eager_and_the_model_restores_without_us(tmp_
         log_probs = eager.eval()(input_signal=audio, input_signal_length=sizes)[0]
     files = [str(tmp_path / name) for name in ("model.nemo", "expected.pt")]
     model.save_to(files[0])
-    torch.save((audio, sizes, log_probs), files[1])
+    torch.save([x.clone() for x in (audio, sizes, log_probs)], files[1])  # without the types that NeMo attaches
     subprocess.run([sys.executable, "-c", RESTORE, *files], check=True)
 
 
-def test_the_default_modules_and_fused_kernels():
+def test_with_fused_kernels():
     _, want = train([], [8000] * 6)
-    model, got = train([ThunderAMP(executors=["torch"]), ThunderAMP("decoder")], [8000] * 6)
+    model, got = train([ThunderAMP("encoder.layers.*.feed_forward1")], [8000] * 6)
     assert got == pytest.approx(want, rel=0.02)
-    assert [name for name, child in model.named_children() if thunder.compile_stats(child)] == ["encoder", "decoder"]
-    assert regions(thunder.last_traces(model.decoder)[-1])
+    assert regions(thunder.last_traces(model.encoder.layers[0].feed_forward1)[-1])

@@ -160,6 +160,8 @@ class _Session:
         paths = [*names[: len(args)], *(f"args[{index}]" for index in range(len(names), len(args)))]
         args = tuple(guards.read(f"args[{i}]", arg, paths[i], may_vary=True) for i, arg in enumerate(args))
         kwargs = {key: guards.read(f"kwargs[{key!r}]", arg, key, may_vary=True) for key, arg in kwargs.items()}
+        if isinstance(owner := getattr(self.fn, "__self__", None), torch.nn.Module):  # a decorator may hide it
+            guards.read("fn.__self__", owner, "self")
         guards.read("fn", self.fn, getattr(self.fn, "__name__", "the function"), pin=True)
         return args, kwargs
 

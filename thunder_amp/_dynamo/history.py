@@ -40,7 +40,7 @@ def _context(compiled: Any) -> Any:
 
 
 def compilers_of(compiled: Any) -> list[Compiler]:
-    """The compilers of the graphs that ran in the last call, in order. Empty if `compiled` is none of this backend's."""
+    """The compilers of the graphs that ran in the last call, in order. Empty if `compiled` is not ours."""
     context = _context(compiled)
     return [] if context is None else list(_last_call.get(context, ()))
 

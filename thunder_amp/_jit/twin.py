@@ -27,7 +27,7 @@ class CompiledModule:
     """Mixed into the module's own class. Twin and original have one `__dict__`, so neither can fall behind."""
 
     __slots__ = ("_twin_original", "_twin_forward", "_twin_override")
-    _twin_original: torch.nn.Module
+    _twin_original: Any
     _twin_forward: Any
     _twin_override: Any  # trainers wrap `forward`; the original must not get the wrapper, which calls the twin
 
@@ -100,7 +100,7 @@ class _Forward(property):
 
 
 def _follow_original(twin: CompiledModule) -> None:
-    kind = type(twin._twin_original)
+    kind: Any = type(twin._twin_original)
     if type(twin).__bases__[1] is not kind:
         _set_class(twin, _twin_class(type(twin).__bases__[0], kind))
 
@@ -128,8 +128,9 @@ def _twin_class(base: type, kind: Any) -> type:
     return type(kind)(kind.__name__, (base, kind), {**namespace, "forward": _Forward(kind.forward)})
 
 
-def make_twin(base: type[CompiledModule], module: torch.nn.Module, forward: Callable[..., Any]) -> torch.nn.Module:
-    twin: torch.nn.Module = object.__new__(_twin_class(base, type(module)))
+def make_twin(base: Any, module: Any, forward: Callable[..., Any]) -> torch.nn.Module:
+    kind: Any = type(module)
+    twin: torch.nn.Module = object.__new__(_twin_class(base, kind))
     state = {"__dict__": module.__dict__, "_twin_original": module, "_twin_forward": forward, "_twin_override": None}
     for name, value in state.items():
         object.__setattr__(twin, name, value)

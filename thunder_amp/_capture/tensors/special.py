@@ -89,7 +89,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.__repr__: _describe,
     Tensor.__format__: _describe,
     Tensor.__hash__: _identity,
-    **dict.fromkeys((torch.amp._enter_autocast, torch.amp._exit_autocast), _identity),  # a region in an FX graph
+    torch.amp._enter_autocast: _identity,  # a region in an FX graph
+    torch.amp._exit_autocast: _identity,
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.data.__set__: _refusal("Assigning to a tensor's .data"),  # type: ignore[attr-defined]
