@@ -80,8 +80,8 @@ def _read_value(host: Host, fn: Any, tensor: Tensor) -> Any:
         raise value_needed() from None
 
 
-def _identity(host: Host, fn: Any, *args: Any) -> Any:
-    return fn(*args)
+def _identity(host: Host, fn: Any, first: Any, *more: Any) -> Any:
+    return fn(first, *more)
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -104,8 +104,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _refusal("Converting a tensor to NumPy"),
     Tensor.__array__: _refusal("Converting a tensor to NumPy"),
     Tensor.data_ptr: _refusal("Reading a tensor's address"),
-    **dict.fromkeys((Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__), _read_value),
 }
+HANDLERS.update(dict.fromkeys((Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__), _read_value))
 
 
 def _all_float32(*values: Any) -> bool:
