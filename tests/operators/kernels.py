@@ -149,7 +149,9 @@ SPECTRA = {
 
 _REFLECTORS = const(4, 3), unit(3, grad=False)
 LINEAR_ALGEBRA = {
-    **_each(torch, "cholesky inverse pinverse qr svd _lu_with_info", definite(3)),
+    **_each(torch, "inverse pinverse svd _lu_with_info", definite(3)),
+    # Where these operators are gone, torch keeps functions of their names that only raise.
+    **{name: S(getattr(torch, name), definite(3)) for name in ("cholesky", "qr") if hasattr(aten, name)},
     **_each(linalg, "cholesky cholesky_ex inv inv_ex qr svd svdvals eigh eigvalsh cond matrix_sqrth", definite(3)),
     **_each(linalg, "solve tensorsolve", definite(3), T(3)),
     "linalg.eig": S(lambda x: [y.abs() for y in linalg.eig(x)], definite(3)),
