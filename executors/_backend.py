@@ -12,6 +12,9 @@ class Backend(Protocol):
     name: str  # as users write it in `executors=`
     prefix: str  # its regions are named prefix0, prefix1, ...
 
+    def __hash__(self) -> int:
+        """Compiled kernels are kept for each backend."""
+
     def unavailable(self, device_type: str) -> str | None:
         """Why it cannot serve this device type, or None if it can."""
 

@@ -133,7 +133,7 @@ class Region:
 
     def _compile(self, sizes: Sequence[int]) -> _Variant:
         shape_env = ShapeEnv()
-        symbols = []
+        symbols: list[Any] = []
         for name, size in zip(self.body.symbols, sizes, strict=True):
             source = LocalSource(name)
             symbol = shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)

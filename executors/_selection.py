@@ -62,7 +62,7 @@ class Selector:
         self._answers: dict[Hashable, bool] = {}
 
     def _for_device(self, device_type: str) -> Backend | None:
-        reasons = []
+        reasons: list[str] = []
         for backend in self._backends:
             if (reason := backend.unavailable(device_type)) is None:
                 if reasons and device_type == "cuda" and isinstance(backend, Inductor) and is_installed():

@@ -90,12 +90,12 @@ def test_thunders_options():
 @pytest.mark.parametrize(
     "options, message",
     [
-        (dict(weight_cach="auto"), "Did you mean 'weight_cache'"),
-        (dict(weight_cache=True), "must be one of"),
-        (dict(executors=["inducter"]), "did you mean 'inductor'"),
-        (dict(executors="torch"), "must be a list"),
-        (dict(max_compilations=0), "positive"),
-        (dict(transforms=[thunder_amp.AutocastTransform]), "instances"),
+        ({"weight_cach": "auto"}, "Did you mean 'weight_cache'"),
+        ({"weight_cache": True}, "must be one of"),
+        ({"executors": ["inducter"]}, "did you mean 'inductor'"),
+        ({"executors": "torch"}, "must be a list"),
+        ({"max_compilations": 0}, "positive"),
+        ({"transforms": [thunder_amp.AutocastTransform]}, "instances"),
     ],
 )
 def test_bad_options(options, message):

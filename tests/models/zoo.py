@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 VOCABULARY = 50
-SIZES = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = dict(SIZES, vocab_size=VOCABULARY, num_key_value_heads=1, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 SEQ2SEQ = dict(
     vocab_size=VOCABULARY,
@@ -13,29 +13,29 @@ SEQ2SEQ = dict(
     **{
         f"{side}_{key}": n
         for side in ("encoder", "decoder")
-        for key, n in dict(layers=1, attention_heads=2, ffn_dim=24).items()
+        for key, n in {"layers": 1, "attention_heads": 2, "ffn_dim": 24}.items()
     },
     pad_token_id=0,
     bos_token_id=1,
     eos_token_id=2,
     decoder_start_token_id=1,
 )
-IMAGES = dict(image_size=16, patch_size=8, num_labels=3)
+IMAGES = {"image_size": 16, "patch_size": 8, "num_labels": 3}
 
 
 def text(length=7):
     ids = torch.randint(3, VOCABULARY, (2, length))
     mask = torch.ones_like(ids)
     mask[1, -2:] = 0
-    return dict(input_ids=ids, attention_mask=mask, labels=ids.clone())
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.clone()}
 
 
 def images():
-    return dict(pixel_values=torch.randn(2, 3, 16, 16), labels=torch.tensor([0, 2]))
+    return {"pixel_values": torch.randn(2, 3, 16, 16), "labels": torch.tensor([0, 2])}
 
 
 def speech():
-    return dict(input_features=torch.randn(2, 8, 20), labels=torch.randint(3, VOCABULARY, (2, 5)))
+    return {"input_features": torch.randn(2, 8, 20), "labels": torch.randint(3, VOCABULARY, (2, 5))}
 
 
 def gpt2():

@@ -11,6 +11,7 @@ from thunder_amp._capture.tensors.fakes import Input
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Named, Number, Op, TensorMeta, Value
+from thunder_amp._memory import shares_memory
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ class Outputs:
         """The trace writes into a clone of such an input, but a view must show the caller's own tensor."""
         for source in self._recorder.fakes.inputs.values():
             is_cloned = source.fake.grad_fn is not source.first_grad_fn
-            if is_cloned and torch._C._is_alias_of(source.fake, fake) and fake.dtype is source.fake.dtype:
+            if is_cloned and shares_memory(source.fake, fake) and fake.dtype is source.fake.dtype:
                 base, meta = self._variable_of(source), TensorMeta.of(fake)
                 offset = f"{base}.storage_offset() + {Number.of(fake.storage_offset())}"
                 detach = "" if fake.requires_grad else ".detach()"
@@ -52,7 +53,7 @@ class Outputs:
 
     def _lies_in_trainable_input(self, fake: torch.Tensor) -> bool:
         inputs = self._recorder.fakes.inputs.values()
-        return any(x.edge is not None and torch._C._is_alias_of(x.fake, fake) for x in inputs)
+        return any(x.edge is not None and shares_memory(x.fake, fake) for x in inputs)
 
     def detached_code(self, value: Any) -> str:
         """For objects that the autograd node will hold: a tensor that held the node in turn would never be freed."""

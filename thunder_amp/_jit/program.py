@@ -11,6 +11,7 @@ from thunder_amp._compiling import compiling
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import TensorMeta, Value
 from thunder_amp._jit.pipeline import Pipeline, Steps
+from thunder_amp._memory import shares_memory
 
 _NoAutocast = torch._C._DisableAutocast
 _set_grad_enabled = torch._C._set_grad_enabled
@@ -95,7 +96,7 @@ class Program:
         result = list(inputs)
         for index in self._cloned:
             x = inputs[index]
-            if sum(isinstance(y, torch.Tensor) and torch._C._is_alias_of(x, y) for y in inputs) > 1:
+            if sum(isinstance(y, torch.Tensor) and shares_memory(x, y) for y in inputs) > 1:
                 raise UnsupportedError(
                     f"The function writes into a tensor that needs a gradient and shares memory with another of its "
                     f"inputs. Pass a clone. {USE_DYNAMO}"

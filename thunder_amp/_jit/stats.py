@@ -26,20 +26,20 @@ class Stats:
 
     @property
     def last_traces(self) -> list[Any] | None:
-        return self.last_entry and self.last_entry.program.forward_traces
+        return self.last_entry.program.forward_traces if self.last_entry else None
 
     @property
     def last_backward_traces(self) -> list[Any] | None:
-        return self.last_entry and self.last_entry.program.backward_traces
+        return self.last_entry.program.backward_traces if self.last_entry else None
 
     @property
     def last_prologue_traces(self) -> list[Any] | None:
-        return self.last_entry and [self.last_entry.prologue]
+        return [self.last_entry.prologue] if self.last_entry else None
 
     @property
     def last_epilogue_traces(self) -> list[Any] | None:
-        return self.last_entry and [self.last_entry.epilogue]
+        return [self.last_entry.epilogue] if self.last_entry else None
 
     @property
     def last_interpreter_log(self) -> list[Any] | None:
-        return self.last_entry and self.last_entry.interpreter_log
+        return self.last_entry.interpreter_log if self.last_entry else None

@@ -18,7 +18,7 @@ class AutocastTransform(Transform):
     def transform_traces_pre_prologue(
         self, prologue_trace: Any, computation_trace: Any, epilogue_trace: Any, **kwargs: Any
     ) -> tuple[Any, Any, Any]:
-        """Needs the captured trace, whose calls hide their casts. Leaves each cast at the top level, with its reason."""
+        """Needs the captured trace, whose calls hide their casts. Leaves each at the top level, with its reason."""
         if not isinstance(computation_trace, Trace):
             raise TypeError("AutocastTransform works on traces from thunder.jit or thunder_amp.jit only.")
         ops = [op for call in computation_trace.ops for op in _lift_casts(call)]

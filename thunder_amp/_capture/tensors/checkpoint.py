@@ -1,4 +1,4 @@
-"""Activation checkpointing: torch's own recomputation runs while the backward is recorded, and so lands in its trace."""
+"""Activation checkpointing: torch's own recomputation runs while the backward is recorded, so it lands there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -42,7 +42,7 @@ class Fakes:
         self.shape_env = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
-        self.symbols: dict[Hashable, torch.SymInt] = {}
+        self.symbols: dict[Hashable, Any] = {}
         self.sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = {}
         self._names, self._history, self._symbolic = names, history, symbolic
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Handle, Site, TensorMeta
+from thunder_amp._memory import shares_memory
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 
@@ -168,7 +169,7 @@ def record(
             raise value_dependent from cause
         tensors = [x for x in results if x is not None]
         call.written = [index for index, x in enumerate(samples) if x._version != versions[index]]
-        if (call.written and any(needs_grad)) or any(torch._C._is_alias_of(x, y) for x in samples for y in tensors):
+        if (call.written and any(needs_grad)) or any(shares_memory(x, y) for x in samples for y in tensors):
             raise UnsupportedError(
                 f"Fake tensors cannot follow {name}, and it cannot run as one call either, since it returns the memory "
                 f"of an argument or writes into one under autograd. {USE_DYNAMO}"

@@ -76,6 +76,8 @@ class Recorder(TorchDispatchMode):
         """What stands for `value` in the trace."""
         if not isinstance(value, torch.Tensor):
             return Number.of(value)
+        while torch._C._functorch.is_functorch_wrapped_tensor(value):  # inside vmap or grad
+            value = torch._C._functorch.get_unwrapped(value)
         fake = self.fake(value)
         if id(fake) not in self._values:
             raise UnsupportedError(f"A tensor was made in a way that torch's dispatcher does not show. {USE_DYNAMO}")
