@@ -70,9 +70,8 @@ class Selector:
                 return backend
             reasons.append(reason)
         if reasons and device_type != "meta" and (device_type == "cuda" or isinstance(self._backends[-1], Inductor)):
-            _warn_once(
-                f"thunder_amp runs {device_type} ops unfused: {'; '.join(reasons if device_type == 'cuda' else reasons[-1:])}"
-            )
+            relevant = reasons if device_type == "cuda" else reasons[-1:]
+            _warn_once(f"thunder_amp runs {device_type} ops unfused: {'; '.join(relevant)}")
         return None
 
     def __call__(self, op: Op) -> Backend | None:

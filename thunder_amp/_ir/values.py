@@ -55,6 +55,11 @@ class Number(Proxy):
         symbols = tuple(sorted(symbol.name for symbol in node.expr.free_symbols))
         return Number(PythonPrinter().doprint(node.expr), symbols, node.hint)
 
+    @property
+    def is_unknown_symbol(self) -> bool:
+        """Whether it is a bare symbol that some op's result defines."""
+        return self.example is None and self.symbols == (self.name,)
+
     def evaluate(self, symbols: Mapping[str, Any]) -> Any:
         return eval(self.name, SIZE_FUNCTIONS, symbols)
 

@@ -3,6 +3,7 @@
 import torch
 
 from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code
+from thunder_amp._memory import strided_zeros
 
 aten = torch.ops.aten
 
@@ -33,7 +34,10 @@ def without_cotangents(backward: Trace, cotangents: set[str], absent: set[str]) 
                 real.add(x.name)
                 ops.append(
                     Op.call(
-                        _zeros, (x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device), x, name="zero_gradient"
+                        strided_zeros,
+                        (x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device),
+                        x,
+                        name="zero_gradient",
                     )
                 )
         if feeds_on_live:
@@ -44,9 +48,3 @@ def without_cotangents(backward: Trace, cotangents: set[str], absent: set[str]) 
     results = [None if x is None or (x.name in zero and storages.group(x.name) not in live) else x for x in results]
     pruned = backward.derive("", ops, tuple(results))
     return pruned.derive("Removal of unused outputs' gradients", eliminate_dead_code(pruned))
-
-
-def _zeros(shape: list[int], strides: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    zeros = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    zeros.untyped_storage().fill_(0)  # the strides may overlap
-    return zeros

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Handle, Site, TensorMeta
-from thunder_amp._memory import shares_memory
+from thunder_amp._memory import shares_memory, strided_zeros
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 
@@ -119,8 +119,7 @@ def _sample(recorder: Recorder, fake: torch.Tensor) -> torch.Tensor:
     for source in recorder.fakes.inputs.values():
         if source.fake is fake:
             return source.real.detach().clone()
-    sample = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
-    sample.untyped_storage().fill_(0)
+    sample = strided_zeros(shape, strides, fake.dtype, fake.device)
     if sample.is_floating_point() and 0 not in strides and sample.itemsize > 1:
         sample.uniform_(0.1, 0.9)  # within most domains, and no singular matrix
     return sample

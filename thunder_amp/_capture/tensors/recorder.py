@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
         """Give a name to the result of an op."""
         if not isinstance(value, torch.Tensor):
             number = Number.of(value)
-            is_new = isinstance(number, Number) and number.example is None and number.symbols == (number.name,)
+            is_new = isinstance(number, Number) and number.is_unknown_symbol
             return number if is_new and self._define_symbol(number) else None
         named = Value(self.names.numbered(), TensorMeta.of(value))
         self._values[id(value)] = value, named
@@ -186,6 +186,5 @@ class Recorder(TorchDispatchMode):
         """Sizes that depend on tensor values, such as that of `nonzero`, are read off the result."""
         for value in op.outputs:
             for dim, size in enumerate(value.meta.shape if isinstance(value, Value) else ()):
-                is_symbol = isinstance(size, Number) and size.example is None and size.symbols == (size.name,)
-                if is_symbol and self._define_symbol(size):
+                if isinstance(size, Number) and size.is_unknown_symbol and self._define_symbol(size):
                     self.ops.append(Op.call(torch.Tensor.size, (value, dim), size, name="size_of", site=op.site))
