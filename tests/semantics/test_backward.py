@@ -209,7 +209,8 @@ def test_grad_modes_outside_and_inside():
     def scenario(jit):
         fn, (x, w), seen = jit(parts), leaves((2, 3), (3, 3)), []
         for mode in (torch.no_grad, torch.enable_grad, torch.no_grad):
-            with mode(), torch.autocast("cpu"):
+            # With its cache, eager in torch 2.10 would reuse the cast that it made under no_grad.
+            with mode(), torch.autocast("cpu", cache_enabled=False):
                 result = fn(x, w)
                 seen += [result, [y.requires_grad for y in result[:4]], torch.is_grad_enabled()]
             seen.append(gradients(result[1], w))

@@ -56,7 +56,7 @@ Pair = collections.namedtuple("Pair", "scale shift")
 ARGUMENTS = {
     "dtype": (lambda x, v: x.to(v), [torch.float16, torch.bfloat16]),
     "function": (lambda x, v: v(x), [torch.relu, torch.tanh, F.gelu, lambda x: x + 1, lambda x: x + 2]),
-    "closure": (lambda x, v: v(x), [(lambda k: lambda x: x * k)(k) for k in (1.5, 2.5)]),
+    "closure": (lambda x, v: v(x), [(lambda k: lambda x: x * k)(n) for n in (1.5, 2.5)]),
     "default": (lambda x, v: v(x), [lambda x, k=k: x * k for k in (1.5, 2.5)]),
     "partial": (lambda x, v: v(x), [functools.partial(torch.mul, other=k) for k in (2, 3)]),
     "method": (lambda x, v: v(x), [Settings(2).apply, Settings(3).apply]),

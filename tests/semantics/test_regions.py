@@ -40,7 +40,7 @@ def cuda_flag(dtype=FP16):
 def test_one_function_follows_the_callers_region():
     def scenario(jit):
         fn, (x, w), seen = jit(F.linear), operands(), []
-        for settings in [dict(dtype=BF16), dict(dtype=FP16), dict(enabled=False), dict(dtype=BF16), dict(dtype=None)]:
+        for settings in [{"dtype": BF16}, {"dtype": FP16}, {"enabled": False}, {"dtype": BF16}, {"dtype": None}]:
             with torch.autocast("cpu", **settings):
                 seen.append(fn(x, w))
             seen += [fn(x, w), ThreadState.read()]

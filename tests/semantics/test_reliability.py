@@ -106,7 +106,7 @@ def test_branches_on_symbolic_sizes_are_guarded():
     assert_like_eager(scenario)
 
 
-@pytest.mark.parametrize("options", [dict(cache="constant values"), dict()])
+@pytest.mark.parametrize("options", [{"cache": "constant values"}, {}])
 def test_past_the_limit_new_shapes_run_eagerly_with_one_warning(options):
     fn = unfused(lambda x: sum(x.unbind()), max_compilations=3, **options)
     with pytest.warns(thunder_amp.CompilationLimitWarning, match="the (shape|sizes) of x|sizes no longer") as caught:

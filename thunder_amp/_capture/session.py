@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from thunder_amp._capture import ending
 from thunder_amp._capture.graph import Graphs
@@ -118,7 +119,8 @@ class _Session:
         if id(real) not in self.fakes.inputs:
             # A tensor that the function reached unseen, or made from a list, is held on to.
             source = self.guards.source(real) or self.guards.adopt(real, self.names.numbered("constant"))
-            added = self.fakes.add(real, source.path)
+            with temporarily_clear_interpreter_stack():  # it may be first used inside vmap or grad
+                added = self.fakes.add(real, source.path)
             with torch._C.DisableTorchFunction():
                 self.guards.tensor(real, added.value.meta)
         return self.fakes.inputs[id(real)]

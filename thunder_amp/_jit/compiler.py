@@ -177,8 +177,8 @@ class Compiler:
                 record_history=data.debug_options.record_interpreter_history,
             )
         except Exception as error:
-            error.__traceback__ = _users_frames(error.__traceback__)
-            raise
+            # On Python 3.10 a bare `raise` would bring the old traceback back.
+            raise error.with_traceback(_users_frames(error.__traceback__))  # noqa: B904
         finally:
             _tracing.active = False
 

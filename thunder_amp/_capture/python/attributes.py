@@ -11,7 +11,7 @@ import torch
 
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -19,7 +19,7 @@ _FUNCTIONS_OF = {staticmethod: ("__func__",), classmethod: ("__func__",), proper
 _C_FIELDS = (
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
-    type(collections.namedtuple("Fields", "field").field),
+    type(collections.namedtuple("Fields", "field").__dict__["field"]),
 )
 # Their C code looks attributes up as `object` does.
 _ORDINARY = (object, dict, list, tuple, set, frozenset, BaseException, types.SimpleNamespace, threading.local)
@@ -47,21 +47,23 @@ class Attributes:
     def _guard_state(self, source: Source) -> None:
         """Native code may call the instance's methods, and so read any of its attributes."""
         obj, kind = source.value, type(source.value)
-        if not is_interpreted_class(kind) or isinstance(obj, torch.nn.Module):
+        if not (is_interpreted_class(kind) or kind is types.SimpleNamespace) or isinstance(obj, torch.nn.Module):
             return self._guards.pin(source)
         source.contents_guarded = True
         if kind.__hash__ is object.__hash__:  # its identity may show too
             self._guards.identity_matters(obj)
-        self._guards.escape(self.namespace(obj))
+        self._guards.escape(self.namespace(obj), pin=True)
         for base in kind.__mro__:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
                     with contextlib.suppress(AttributeError):
-                        self._guards.escape(self._natively(obj, name))
+                        self._guards.escape(self._natively(obj, name), pin=True)
 
     def of_class(self, kind: type, name: str, after: type | None = None) -> Any:
         """`find`, guarded."""
         value, owner = find(kind, name, after)
+        if value is not MISSING and after is not None:
+            self._not_hidden(kind.__mro__[kind.__mro__.index(after) + 1 :], owner, name)
         kind = kind if after is None else owner
         if not _can_change(kind) or (value is not MISSING and not _can_change(owner)):
             return value
@@ -79,10 +81,17 @@ class Attributes:
             guards.require(
                 f"{guards.constant(owner.__dict__)}[{name!r}] is {guards.constant(value)}", f"{path} was replaced"
             )
+            self._not_hidden(kind.__mro__, owner, name)
             guards.adopt(value, path)
             for part in _FUNCTIONS_OF.get(type(value), ()):
                 guards.adopt(getattr(value, part), path)
         return value
+
+    def _not_hidden(self, classes: tuple[type, ...], owner: type, name: str) -> None:
+        for kind in filter(_can_change, classes[: classes.index(owner)]):
+            self._guards.require(
+                f"{name!r} not in {self._guards.constant(kind)}.__dict__", f"{kind.__qualname__}.{name} now exists"
+            )
 
     def special(self, obj: Any, name: str) -> Any:
         """The interpreted special method `name` of `obj`'s class, or None if C or library code does the job."""
@@ -126,6 +135,9 @@ class Attributes:
         kind = type(obj)
         if issubclass(kind, torch.Tensor):
             return self._of_tensor(obj, name)
+        if kind in NUMBER_TYPES and (name == "__class__" or not hasattr(kind, name)):
+            plain = NUMBER_TYPES[kind]  # a symbol passes for the number that it stands for
+            return plain if name == "__class__" else getattr(concrete(obj) if hasattr(plain, name) else plain(), name)
         if kind is super:
             return self._of_super(obj, name)
         if issubclass(kind, type):
@@ -233,6 +245,8 @@ class Attributes:
             return self._bound(found, None, kind, name)
         if is_interpreted(on_metaclass) or type(on_metaclass) is property:
             return self._bound(on_metaclass, kind, type(kind), name)
+        if on_metaclass is MISSING and (fallback := self.special(kind, "__getattr__")) is not None:
+            return self._call(fallback, kind, name)
         return getattr(kind, name)
 
     def _of_module(self, module: types.ModuleType, name: str) -> Any:

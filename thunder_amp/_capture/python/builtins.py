@@ -1,11 +1,14 @@
 """Lookasides for the built-ins and the standard library, where C code would call Python or read state unseen."""
 
+import bisect
 import contextvars
 import functools
+import heapq
 import operator
 import os
 import random
 import sys
+import threading
 import time
 import types
 import warnings
@@ -20,23 +23,32 @@ from thunder_amp._capture.python import polyfills
 from thunder_amp._capture.python.attributes import find
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.opcodes import ARITHMETIC
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._state import plain_tensors
 
-_NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
-_CONVERSIONS = {int: "__int__", float: "__float__", abs: "__abs__", hash: "__hash__", operator.index: "__index__"}
+_CONVERSIONS: dict[Any, str] = {
+    int: "__int__",
+    float: "__float__",
+    abs: "__abs__",
+    hash: "__hash__",
+    operator.index: "__index__",
+}
+_LIST_WRITERS = (
+    heapq.heappush,
+    heapq.heappop,
+    heapq.heapify,
+    heapq.heapreplace,
+    heapq.heappushpop,
+    bisect.insort_left,
+    bisect.insort_right,
+)
+_WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _HARMLESS_STATE = ("_thread", "re", "builtins", "_contextvars", "numpy", "torch", "torch._C", "_struct")
-
-
-def _concrete(value: Any) -> Any:
-    """`value` with its symbolic numbers fixed, for code that would otherwise print their names."""
-    if type(value) in _NUMBER_TYPES:
-        return _NUMBER_TYPES[type(value)](value)
-    return type(value)(map(_concrete, value)) if type(value) in (tuple, list, torch.Size) else value
 
 
 class Builtins:
@@ -87,7 +99,12 @@ class Builtins:
             str: functools.partial(self._text, str, ("__str__", "__repr__")),
             repr: functools.partial(self._text, repr, ("__repr__",)),
             format: functools.partial(self._text, format, ("__format__", "__str__", "__repr__")),
-            print: lambda *args, **kwargs: machine.effects.record(Effect(print, args, kwargs)),
+            print: lambda *args, **kwargs: machine.effects.record(Effect(print, self._as_of_now(args), kwargs)),
+            dir: self._dir,
+            threading.Event.is_set: lambda event: machine.interpret(threading.Event.is_set, (event,), {}),  # type: ignore[arg-type]
+            operator.delitem: lambda obj, key: self._special(obj, "__delitem__", key),
+            **{getattr(operator, f"i{name}"): functools.partial(machine.operate, f"i{name}") for name in ARITHMETIC},
+            **{fn: functools.partial(self._write_list, fn) for fn in _LIST_WRITERS},
             operator.is_: self._is,
             operator.contains: self._contains,
             operator.getitem: self._getitem,
@@ -127,6 +144,10 @@ class Builtins:
                     "A random number from Python or NumPy would be drawn once and then reused. "
                     f"Draw it with torch. {USE_DYNAMO}"
                 )
+        elif kind is types.FunctionType and issubclass(type(receiver), _WEAK_CONTAINERS):
+            source, stack = self._guards.source(receiver), self._machine.frames.stack
+            if source is not None and not (stack and stack[-1].globals is vars(functools)):  # singledispatch's cache
+                self._report_unguarded(f"the items of {source.path}, a {type(receiver).__name__}")
         elif kind is types.WrapperDescriptorType and fn.__name__ == "__next__":
             return self._machine.advance
         elif kind is types.MethodDescriptorType and (source := self._guards.source(receiver)) is not None:
@@ -144,6 +165,30 @@ class Builtins:
         if method is MISSING or isinstance(obj, torch.Tensor):
             return self._machine.natively(getattr(operator, name), (obj, *args), {})
         return self._machine.call(method, obj, *args)
+
+    def _as_of_now(self, value: Any) -> Any:
+        """For `print`, which runs after all writes to tensors and to the function's own containers."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return value if value.requires_grad and value.is_leaf else value.clone()
+        if kind not in (list, tuple, set, dict) or self._guards.source(value) is not None:
+            return value
+        return kind(map(self._as_of_now, value.items() if kind is dict else value))
+
+    def _dir(self, *args: Any) -> list[str]:
+        if not args:
+            return sorted(self._variables())
+        self._machine.reveal(self._attributes.namespace(args[0]))
+        return dir(args[0])
+
+    def _write_list(self, fn: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (source := self._guards.source(items)) is None:
+            return self._machine.natively(fn, (items, *args), kwargs)
+        self._guards.escape((items, args), pin=True)
+        changed = list(items)
+        result = self._machine.natively(fn, (changed, *args), kwargs)
+        self._machine.effects.mutate(source, list.__setitem__, (slice(None), changed), {})
+        return result
 
     def _getattr(self, obj: Any, name: str, *default: Any) -> Any:
         try:
@@ -168,11 +213,18 @@ class Builtins:
             return type(*args, **kwargs)
         if type(args[0]) is torch._subclasses.FakeTensor and self._guards.source(args[0]) is None:
             return torch.Tensor
-        return _NUMBER_TYPES.get(type(args[0]), type(args[0]))
+        return NUMBER_TYPES.get(type(args[0]), type(args[0]))
 
     def _isinstance(self, obj: Any, kinds: Any) -> bool:
         self._guards.escape(kinds)
-        return isinstance(obj, kinds) or (type(obj) in _NUMBER_TYPES and issubclass(_NUMBER_TYPES[type(obj)], kinds))
+        for kind in kinds if type(kinds) is tuple else (kinds,):
+            if (
+                getattr(kind, "_is_runtime_protocol", False)
+                and (namespace := self._attributes.namespace(obj)) is not None
+            ):
+                for name in (name for base in kind.__mro__ for name in getattr(base, "__annotations__", ())):
+                    self._guards.item(namespace, name)
+        return isinstance(obj, kinds) or (type(obj) in NUMBER_TYPES and issubclass(NUMBER_TYPES[type(obj)], kinds))
 
     def _issubclass(self, kind: type, kinds: Any) -> bool:
         self._guards.escape(kinds)
@@ -241,6 +293,8 @@ class Builtins:
         return id(value)
 
     def _is(self, left: Any, right: Any) -> bool:
+        if {type(left), type(right)} <= {bool, torch.SymBool}:
+            return bool(left) is bool(right)
         if left is not right and type(left) is type(right) and self._guards.source(left) and self._guards.source(right):
             self._guards.identity_matters(left)
             self._guards.identity_matters(right)
@@ -304,7 +358,7 @@ class Builtins:
             if (method := self._attributes.special(args[0], name)) is not None:
                 return str(self._machine.call(method, args[0], *((args[1:] or ("",)) if name == "__format__" else ())))
         self._guards.escape(args, pin=True)
-        return fn(*map(_concrete, args), **kwargs)
+        return fn(*map(concrete, args), **kwargs)
 
     def _contains(self, container: Any, item: Any) -> bool:
         if find(type(container), "__contains__")[0] is MISSING:
@@ -351,12 +405,14 @@ class Builtins:
             self._guards.adopt(fn.__wrapped__, fn.__name__)
             return self._machine.call(fn.__wrapped__, *args, **kwargs)
         self._guards.escape((args, kwargs), pin=True)
-        args = _concrete(args)
+        for value in (*args, *kwargs.values()):
+            if type(value).__hash__ is object.__hash__ and (source := self._guards.source(value)) is not None:
+                self._guards.pin(source)
+        # The guard asks again, since the cache may have been cleared.
+        ask = functools.partial(fn, *concrete(args), **concrete(kwargs))
         with plain_tensors():
-            result = fn(*args, **kwargs)
-        if not is_literal(result):
-            self._guards.adopt(result, f"{fn.__name__}()")
-        return result
+            result = ask()
+        return self._guards.read(f"{self._guards.constant(ask)}()", result, f"{fn.__name__}()")
 
     def _dereference(self, reference: weakref.ref[Any]) -> Any:
         source = self._guards.source(reference)

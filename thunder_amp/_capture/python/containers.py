@@ -18,7 +18,11 @@ _WRITES = _BLIND_WRITES | {
     *("difference_update", "intersection_update", "symmetric_difference_update", "__init__"),
     *("__setitem__", "__delitem__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"),
 }
-_TAKE_ITERABLES = {"extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union", "sort"}
+_TAKE_ITERABLES = {
+    *("extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union", "sort"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+}
+_SET_OPERATORS = {"__ior__", "__iand__", "__isub__", "__ixor__"}
 _COMPARE_ITEMS = {"__contains__", "index", "count", "remove", "add", "discard", "__eq__", "__ne__", "__repr__"}
 
 
@@ -29,11 +33,17 @@ def call_method(
     if name == "__getattribute__":
         return machine.attributes.get_plainly(container, *args)
     if isinstance(container, dict) and (keyed := _BY_KEY.get(name)) is not None and args and not kwargs:
-        if not is_literal(args[0]):
-            guards.identity_matters(args[0])
+        guards.hashed(args[0])
         return keyed(machine, container, *args)
     source = guards.source(container)
-    if name in _TAKE_ITERABLES:
+    # A write is replayed later, so it gets a copy of the items that its argument has now.
+    if name in _SET_OPERATORS and isinstance(container, set):
+        if not isinstance(args[0], (set, frozenset)):
+            return NotImplemented
+        args = (machine.call(set, args[0]),)
+    elif name == "__setitem__" and type(args[0]) is slice:
+        args = (args[0], machine.call(list, args[1]))
+    elif name in _TAKE_ITERABLES:
         as_mapping = isinstance(container, dict)
         args = tuple(machine.call(dict if as_mapping else list, arg) for arg in args)
         kwargs = {key: machine.watched(arg) if name == "sort" else arg for key, arg in kwargs.items()}

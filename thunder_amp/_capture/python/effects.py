@@ -85,6 +85,14 @@ class Effects:
             self._undo.append(lambda: delattr(obj, name) if old is MISSING else setter(obj, name, old))
             self.record(Effect(setter, (obj, name, value)))
 
+    def call(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], undo: Callable[[], Any]
+    ) -> None:
+        """Call a function that changes the process's state."""
+        fn(*args, **kwargs)
+        self._undo.append(undo)
+        self.record(Effect(fn, args, kwargs))
+
     def end_forward(self, record: Callable[[Effect], None]) -> None:
         """Later writes are the backward's, and go to `record`."""
         self._last_store.clear()

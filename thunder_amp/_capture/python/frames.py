@@ -4,54 +4,25 @@ import contextlib
 import dis
 import functools
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Generator, Iterator
 from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from thunder.core import interpreter
 from thunder.core.interpreter import INTERPRETER_SIGNALS, InterpreterFrame, InterpreterStack, Py_NULL
 
+from thunder_amp._capture.python.opcodes import Opcodes
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._patches.interpreter import SteeredContext
+
+if TYPE_CHECKING:
+    from thunder_amp._capture.python.machine import Machine
 
 _RAISED = INTERPRETER_SIGNALS.EXCEPTION_RAISED
 _NULL = Py_NULL()
 # An interpreted frame takes about ten real ones.
 _RECURSION_LIMIT = 6000
-
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-# In the order of BINARY_OP's argument; the in-place forms follow these.
-_ARITHMETIC = (
-    "add",
-    "and",
-    "floordiv",
-    "lshift",
-    "matmul",
-    "mul",
-    "mod",
-    "or",
-    "pow",
-    "rshift",
-    "sub",
-    "truediv",
-    "xor",
-)
-
-
-class Machine(Protocol):
-    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any: ...
-    def load_global(self, namespace: dict[str, Any], name: str) -> Any: ...
-    def operate(self, name: str, left: Any, right: Any) -> Any: ...
-    def note_failure(self, error: BaseException) -> None: ...
 
 
 class _Stack(InterpreterStack):
@@ -70,19 +41,36 @@ class _Stack(InterpreterStack):
         self._stack[key] = value
 
 
-def _nothing() -> Iterator[None]:
-    yield
+# On one line, since Pythons differ in which instruction a new generator is at.
+_NOTHING = (lambda: (yield)).__code__
+
+
+class _Thrown(Generator[Any, Any, Any]):
+    """Takes a generator's place in `yield from`, so that the next step throws `error` into it."""
+
+    def __init__(self, generator: Generator[Any, Any, Any], error: BaseException) -> None:
+        self._generator, self._errors = generator, [error]
+
+    def send(self, value: Any, /) -> Any:
+        return self._generator.throw(self._errors.pop()) if self._errors else self._generator.send(value)
+
+    def throw(self, error: Any, /, *_: Any) -> Any:
+        return self._generator.throw(error)
 
 
 class Frame(InterpreterFrame):
     thrown: BaseException | None = None  # to be raised where a generator resumes
 
+    def is_delegating(self) -> bool:
+        """Whether it is suspended in a `yield from`."""
+        if "YIELD_FROM" in dis.opmap:
+            return bool(self.inst.opname == "YIELD_FROM")
+        return bool(self.code.co_code[self.inst.offset + 3] & 2)  # the argument of the RESUME that follows
+
     def get_or_make_python_frame(self) -> FrameType:
         """A real frame at this line, for tracebacks. Thunder starts a thread for each."""
         line = self.positions and self.positions.lineno or self.code.co_firstlineno
-        code = _nothing.__code__.replace(
-            co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=line
-        )
+        code = _NOTHING.replace(co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=line)
         frame: FrameType = FunctionType(code, {})().gi_frame
         return frame
 
@@ -126,7 +114,7 @@ def _local_slots(function: FunctionType, arguments: list[Any]) -> list[Any]:
 
 
 class Frames:
-    def __init__(self, machine: Machine, record_history: bool) -> None:
+    def __init__(self, machine: "Machine", record_history: bool) -> None:
         self._machine = machine
         self._compile_context = SteeredContext(
             self._step, self._signalling(machine.call), self._signalling(machine.load_global)
@@ -134,18 +122,7 @@ class Frames:
         self.runtime = interpreter.InterpreterRuntimeCtx(record_history=record_history, debug_log=None)
         self.runtime._original_callsite = None  # it would keep the caller's frame alive
         self._running = False
-        self._handlers: dict[str, Callable[..., Any]] = {
-            "BINARY_OP": self._arithmetic,
-            "COMPARE_OP": self._compare,
-            "IS_OP": self._is,
-            "CONTAINS_OP": self._contains,
-            "BINARY_SUBSCR": self._subscript,
-            "STORE_SUBSCR": self._store_subscript,
-            "STORE_ATTR": self._store_attribute,
-            "STORE_DEREF": self._store_cell,
-            "CALL_FUNCTION_EX": self._unpack_arguments,
-            "DICT_MERGE": self._unpack_keywords,
-        }
+        self._handlers = Opcodes(machine).handlers
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -214,7 +191,11 @@ class Frames:
             except BaseException as error:
                 if not self._running:  # collected after the trace has ended
                     raise
-                sent, frame.thrown = None, error
+                sent, stack = None, frame.interpreter_stack._stack
+                if frame.is_delegating() and isinstance(stack[-1], Generator) and type(error) is not GeneratorExit:
+                    stack[-1] = _Thrown(stack[-1], error)
+                else:
+                    frame.thrown = error
 
     def _step(self, instruction: dis.Instruction, /, **state: Any) -> Any:
         frame = state["frame"]
@@ -232,45 +213,3 @@ class Frames:
             return handler(instruction, **state)
         except BaseException as error:
             return self._signal(error)
-
-    # Thunder's handlers for the following would bypass the machine, or reach it by a long way round.
-
-    def _arithmetic(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        in_place, index = divmod(instruction.arg or 0, len(_ARITHMETIC))
-        stack[-2:] = [self._machine.operate("i" * in_place + _ARITHMETIC[index], *stack[-2:])]
-
-    def _compare(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        result = self._machine.operate(_COMPARISONS[instruction.argval].__name__, *stack[-2:])
-        stack[-2:] = [self._machine.call(bool, result) if instruction.argrepr.startswith("bool") else result]
-
-    def _is(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        stack[-2:] = [self._machine.call(operator.is_, *stack[-2:]) != bool(instruction.arg)]
-
-    def _contains(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        stack[-2:] = [self._machine.call(operator.contains, stack[-1], stack[-2]) != bool(instruction.arg)]
-
-    def _subscript(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        stack[-2:] = [self._machine.call(operator.getitem, *stack[-2:])]
-
-    def _store_subscript(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        self._machine.call(operator.setitem, stack[-2], stack[-1], stack[-3])
-        del stack[-3:]
-
-    def _store_attribute(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        self._machine.call(setattr, stack.pop(), instruction.argval, stack.pop())
-
-    def _store_cell(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        index = (instruction.arg or 0) + (0 if "MAKE_CELL" in dis.opmap else frame.code.co_nlocals)
-        self._machine.call(setattr, frame.localsplus[index], "cell_contents", stack.pop())
-
-    def _unpack_arguments(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> Any:
-        position = -2 if (instruction.arg or 0) & 1 else -1
-        stack[position] = self._machine.call(tuple, stack[position])
-        return NotImplemented
-
-    def _unpack_keywords(self, instruction: dis.Instruction, stack: list[Any], frame: Frame) -> None:
-        more = self._machine.call(dict, stack.pop())
-        keywords = stack[-(instruction.arg or 1)]
-        if repeated := keywords.keys() & more.keys():
-            raise TypeError(f"got multiple values for keyword argument {repeated.pop()!r}")
-        keywords.update(more)

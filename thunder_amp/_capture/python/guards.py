@@ -25,7 +25,7 @@ from thunder_amp._ir import Number, TensorMeta
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # Any C function may call these.
 _AS_NUMBER = ("__index__", "__float__", "__round__", "__add__", "__radd__", "__array__")
 
@@ -265,6 +265,17 @@ class Guards:
         """The function could tell whether `value` is the same object as another one."""
         if (source := self.source(value)) is not None:
             self._distinct[source.variable] = source
+
+    def hashed(self, key: Any) -> None:
+        """`key` is looked up in a set or a dict, or put into one."""
+        if isinstance(key, tuple):
+            self.escape(key)
+            for part in key:
+                self.hashed(part)
+        elif not is_literal(key):
+            self.identity_matters(key)
+            if type(key).__hash__ is not object.__hash__:
+                self.escape(key, pin=True)
 
     def tensor(self, real: torch.Tensor, meta: TensorMeta) -> None:
         """Guard what a trace assumes of a tensor that it computes with."""

@@ -22,6 +22,7 @@ SINGLETONS = {
     torch.memory_format,
     CodeType,
 }
+NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _VALUE_TYPES = (numbers.Number, str, bytes, datetime.date, datetime.timedelta)
 
 
@@ -40,6 +41,16 @@ def is_literal(value: Any) -> bool:
         return all(map(is_literal, value))
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(kind, (numpy.generic, numpy.dtype))
+
+
+def concrete(value: Any) -> Any:
+    """`value` with its symbolic numbers fixed, for code that would otherwise print their names."""
+    kind = type(value)
+    if kind in NUMBER_TYPES:
+        return NUMBER_TYPES[kind](value)
+    if kind is dict:
+        return {key: concrete(item) for key, item in value.items()}
+    return kind(map(concrete, value)) if kind in (tuple, list, torch.Size) else value
 
 
 def same(a: Any, b: Any) -> bool:

@@ -15,7 +15,7 @@ from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.literals import concrete, is_literal
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
 from thunder_amp._ir import Site
@@ -150,12 +150,20 @@ class Machine:
 
     def natively(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call code that we cannot look into, having guarded all that it can see."""
+        if fn is str.format or fn is str.format_map:  # these read attributes and items, and print them
+            self.guards.escape((args, kwargs), pin=True)
+            return fn(*concrete(args), **concrete(kwargs))
+        if args and getattr(fn, "__name__", "") in ("__setitem__", "fill", "sort", "put", "resize"):
+            self._refuse_array_write(args[0])
         owner = getattr(fn, "__objclass__", fn)
         module = home(fn) if type(fn) is types.FunctionType else getattr(owner, "__module__", None) or ""
         iterating = module in _ITERATING and getattr(fn, "__name__", "") != "__get__"  # it binds the very object
         if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
             args = tuple(self.watched(arg) for arg in args)
             kwargs = {key: self.watched(arg) for key, arg in kwargs.items()}
+        if fn is set or fn is frozenset:
+            args = tuple(self.call(list, arg) for arg in args)
+            self.guards.hashed(tuple(args[0] if args else ()))
         for value in (fn, *args, *kwargs.values()):
             self.guards.escape(value, pin=not iterating or (fn is sorted and "key" not in kwargs))
         return fn(*args, **kwargs)
@@ -192,6 +200,10 @@ class Machine:
                 f"Pass a list. {USE_DYNAMO}"
             )
 
+    def _refuse_array_write(self, value: Any) -> None:
+        if type(value).__name__ in ("ndarray", "bytearray") and (source := self.guards.source(value)) is not None:
+            raise UnsupportedError(f"The write into the array {source.path} would not be repeated. {USE_DYNAMO}")
+
     def iterate(self, value: Any) -> Any:
         """`iter`."""
         if (method := self.attributes.special(value, "__iter__")) is not None:
@@ -219,6 +231,9 @@ class Machine:
     def operate(self, name: str, left: Any, right: Any) -> Any:
         """A binary operator or a comparison, named as in the `operator` module."""
         plain = name[1:] if name.startswith("i") else name
+        if plain == "mod" and type(left) is str:
+            self.guards.escape(right, pin=True)
+            return left % concrete(right)
         reflected = f"__{_REFLECTED.get(name, 'r' + plain)}__"
         attempts = [(left, f"__{name}__", right), (left, f"__{plain}__", right), (right, reflected, left)][
             name == plain :
@@ -231,6 +246,8 @@ class Machine:
                 if (found := self.attributes.of_class(type(obj), method)) is not MISSING:
                     if (result := self.call(found, obj, other)) is not NotImplemented:
                         return result
+        if name != plain:
+            self._refuse_array_write(left)
         for value in (left, right):
             if not isinstance(value, torch.Tensor):
                 self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))
@@ -259,7 +276,7 @@ def _unbound(method: Any) -> Any:
     if obj is None or isinstance(obj, types.ModuleType):
         return None
     for kind in type(obj).__mro__:
-        found = kind.__dict__.get(method.__name__)
+        found: Any = kind.__dict__.get(method.__name__)
         if type(found) in _UNBOUND and found.__get__(obj) == method:
             return found
     return None

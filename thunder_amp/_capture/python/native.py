@@ -16,6 +16,7 @@ _INTERPRETED = (
     *("torch.nn.modules", "torch.nn.utils", "torch.nn.parallel", "torch.distributions", "torch.ao"),
     *("torch.utils._pytree", "torch.utils._contextlib", "torch.utils.hooks", "torch.utils.checkpoint"),
     *("torch.distributed.algorithms._checkpoint", "torch.fx.graph_module", "torch.optim"),
+    "torch._functorch.functional_call",
     "thunder_amp._capture.python.polyfills",
     "thunder_amp._inspect.locate",  # its hooks are traced with the model
     "thunder_amp._jit.twin",

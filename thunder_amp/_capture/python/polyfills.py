@@ -27,3 +27,18 @@ def iterate_backwards(sequence: Any) -> Iterator[Any]:
 def drive(iterator: Any) -> Iterator[Any]:
     for item in iterator:  # noqa: UP028  (Thunder's `yield from` asks for `send`)
         yield item
+
+
+def match_class(subject: Any, kind: Any, names: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+    """What the class pattern's sub-patterns are matched against; None if it does not match."""
+    if not isinstance(subject, kind):
+        return None
+    by_position = getattr(kind, "__match_args__", None)
+    matches_itself = by_position is None and kind.__flags__ & (1 << 22)  # as in `case int(n)`
+    if positional > (1 if matches_itself else len(by_position or ())):
+        raise TypeError(f"{kind.__name__}() does not accept {positional} positional sub-patterns")
+    itself = (subject,) if matches_itself and positional else ()
+    try:
+        return (*itself, *[getattr(subject, name) for name in (*(by_position or ())[:positional], *names)])
+    except AttributeError:
+        return None

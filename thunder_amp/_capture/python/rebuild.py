@@ -69,8 +69,11 @@ class Builder:
             return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
         if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
             return f"{self.build(value.__self__)}.{value.__name__}"
-        if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+        if kind is bytearray or kind.__module__ == "numpy" and kind.__name__ == "ndarray":
             return self._assign(value, f"{guards.constant(value)}.copy()")
+        if isinstance(value, BaseException) and kind.__new__ is not OSError.__new__:  # which has fields of its own
+            new = f"{guards.constant(kind)}.__new__({guards.constant(kind)}, {self._items(value.args)})"
+            return self._state(value, self._assign(value, new))
         if isinstance(value, (Iterator, type({}.values()), type({}.items()), torch.autograd.graph.Node)):
             raise UnsupportedError(
                 f"A {kind.__name__} object leaves the function. Return a list or a tensor. {USE_DYNAMO}"
@@ -97,7 +100,11 @@ class Builder:
                 return self._assign(value, f"{constant(kind)}({items})")
             return self._state(value, self._assign(value, f"{constant(base)}.__new__({constant(kind)}, {items})"))
         # Made empty first, since it may hold itself.
-        empty = {list: "[]", dict: "{}", deque: f"{constant(deque)}(maxlen={getattr(value, 'maxlen', None)})"}
+        empty: dict[type, str] = {
+            list: "[]",
+            dict: "{}",
+            deque: f"{constant(deque)}(maxlen={getattr(value, 'maxlen', None)})",
+        }
         variable = self._assign(value, empty.get(kind) or f"{constant(kind)}.__new__({constant(kind)})")
         if issubclass(base, dict):
             for key, item in list(base.items(value)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 import torch.distributed
 import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
+from torch.utils._pytree import tree_map_only
 
+from thunder_amp._capture.python import settings
 from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.machine import Machine
@@ -31,6 +34,11 @@ ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it comp
 
 def traced_as(obj: Any, attribute: str) -> Any:
     """None. But while it is being traced, this attribute of `obj`, which then goes by the name of `obj` itself."""
+
+
+def _validate(valid: torch.Tensor, message: str) -> None:
+    if not valid.all():
+        raise ValueError(message)
 
 
 def uncompiled(fn: Any) -> Any:
@@ -65,7 +73,10 @@ class TorchApi:
             traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
+            threading.Thread.start: functools.partial(self._refuse, "Starting a thread"),
+            torch._is_all_true: self._all_true,
             torch.Generator: self._generator,
+            **settings.lookasides(machine),
             torch.Generator.manual_seed: lambda generator, seed: self._in_order(
                 torch.Generator.manual_seed, generator, generator, seed
             ),
@@ -88,6 +99,11 @@ class TorchApi:
         if id(fn) in self._table:
             return self._table[id(fn)][1]
         if (original := uncompiled(fn)) is not None:
+            if getattr(getattr(fn, "_lc_cd", None), "compile_options", {}).get("policy"):
+                raise UnsupportedError(
+                    f"{fn.__name__} was compiled with a Policy, which cannot hold inside another compiled function. "
+                    "Give the policy to the outer one."
+                )
             self._machine.guards.escape(fn, pin=True)
             self._guards.adopt(
                 getattr(original, "__self__", original), getattr(original, "__name__", "the compiled function")
@@ -101,8 +117,8 @@ class TorchApi:
                 return self._distributed(fn, module)
             if within(module, HIGHER_ORDER):
                 return functools.partial(self._higher_order, fn)
-            if within(module, ("torch._functorch", "torch.func")) and not fn.__closure__:
-                return lambda *args, **kwargs: fn(*map(self._traced, args), **kwargs)
+            if within(module, ("torch._functorch", "torch.func")) and not is_interpreted(fn):
+                return functools.partial(self._transform, fn)
             if args and issubclass(type(args[0]), torch.nn.Module) and is_method(fn.__code__) and is_interpreted(fn):
                 return self._method(fn, args[0])
         elif type(fn) is types.BuiltinFunctionType:
@@ -125,8 +141,15 @@ class TorchApi:
         value, source = getattr(obj, attribute), self._guards.source(obj)
         return value if source is None else self._guards.read(f"{source.variable}.{attribute}", value, source.path)
 
-    def _traced(self, value: Any) -> Any:
-        return self._machine.callback(value) if callable(value) else value
+    def _transform(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """`vmap`, `grad` and their like, or a function that they made. They must wrap fakes, never real tensors."""
+        if fn.__closure__ and self._guards.source(fn) is not None:  # made outside, so what it wraps needs guards
+            return self._machine.interpret(fn, args, kwargs)
+        self._guards.escape((args, kwargs))
+        if not fn.__closure__:
+            args = tuple(self._machine.callback(arg) if callable(arg) else arg for arg in args)
+        args, kwargs = tree_map_only(torch.Tensor, self._recorder.fake, (args, kwargs))
+        return fn(*args, **kwargs)
 
     def _path_of(self, module: torch.nn.Module) -> str:
         if module not in self.paths and (source := self._guards.source(module)) is not None:
@@ -215,6 +238,18 @@ class TorchApi:
         self._guards.escape(args, pin=True)
         self._recorder.emit(fn, args, None, name=self._recorder.names.like(fn.__name__), keep=True)
         return result
+
+    def _all_true(self, valid: torch.Tensor) -> Any:
+        """A distribution only asks in order to raise, so its check becomes a line of the trace."""
+        frame = self._machine.frames.stack[-1]
+        if frame.globals.get("__name__") != "torch.distributions.distribution":
+            return torch._is_all_true(valid)
+        what = "a parameter" if frame.code.co_name == "__init__" else "a value"
+        message = (
+            f"{self._machine.site()}: {what} is outside the range that {type(frame.localsplus[0]).__name__} allows"
+        )
+        self._recorder.emit(_validate, (self._recorder.fake(valid), message), None, name="validate", keep=True)
+        return True
 
     def _generator(self, *args: Any, **kwargs: Any) -> torch.Generator:
         generator = torch.Generator(*args, **kwargs)
