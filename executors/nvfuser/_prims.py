@@ -29,8 +29,8 @@ class Unsupported(Exception):
 
 
 _SAME_ARGUMENTS = """
-    abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1 floor isfinite lgamma log
-    log10 log1p log2 neg reciprocal round rsqrt signbit sin sinh sqrt tan tanh trunc
+    abs acos acosh asin asinh atan atanh bitwise_not cos cosh erf erfc exp exp2 expm1 isfinite lgamma log
+    log10 log1p log2 neg reciprocal rsqrt signbit sin sinh sqrt tan tanh
     add atan2 bitwise_and bitwise_or bitwise_xor eq ge gt le lt maximum minimum mul ne sub where
 """.split()
 
@@ -46,6 +46,10 @@ def _floating(prim: PrimIDs) -> Rule:
         return prim, args, {}
 
     return rule
+
+
+def _rounding(prim: PrimIDs) -> Rule:
+    return lambda out, a: (prim, (a,), {}) if a.is_floating_point() else _identity(out, a)  # CUDA has no ceil(int)
 
 
 def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> Call:
@@ -110,6 +114,7 @@ RULES: dict[OpOverload, Rule] = {
     prims.div.default: _floating(PrimIDs.DIV),
     prims.fmod.default: _floating(PrimIDs.FMOD),
     prims.pow.default: _floating(PrimIDs.POW),
+    **{getattr(prims, name).default: _rounding(PrimIDs[name.upper()]) for name in ("ceil", "floor", "round", "trunc")},
     prims.convert_element_type.default: _convert,
     # Reductions
     prims.sum.default: _reduction(PrimIDs.SUM),

@@ -26,4 +26,7 @@ def write(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def on_device(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse:
+        parts = on_device(tensor._indices()), on_device(tensor._values())
+        return torch.sparse_coo_tensor(*parts, tensor.shape, is_coalesced=tensor.is_coalesced(), check_invariants=False)
     return write(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda"), tensor)
