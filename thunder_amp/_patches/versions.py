@@ -25,6 +25,8 @@ def torch_at_least(release: str) -> bool:
 
 # Earlier releases derive cumprod's gradient by another formula for fake tensors than for real ones.
 FAKE_CUMPROD_IS_EAGERS = torch_at_least("2.13")
+# In earlier releases the C++ `linear` fixes the symbolic sizes of an input that is not contiguous.
+LINEAR_KEEPS_SYMBOLS = torch_at_least("2.13")
 
 
 def warn_if_untested() -> None:

@@ -241,13 +241,12 @@ class TorchApi:
 
     def _all_true(self, valid: torch.Tensor) -> Any:
         """A distribution only asks in order to raise, so its check becomes a line of the trace."""
-        frame = self._machine.frames.stack[-1]
-        if frame.globals.get("__name__") != "torch.distributions.distribution":
+        stack = self._machine.frames.stack
+        if not stack or stack[-1].globals.get("__name__") != "torch.distributions.distribution":
             return torch._is_all_true(valid)
-        what = "a parameter" if frame.code.co_name == "__init__" else "a value"
-        message = (
-            f"{self._machine.site()}: {what} is outside the range that {type(frame.localsplus[0]).__name__} allows"
-        )
+        owners = (type(x) for frame in reversed(stack) for x in frame.localsplus[:1])
+        name = next((x.__name__ for x in owners if issubclass(x, torch.distributions.Distribution)), "a distribution")
+        message = f"{self._machine.site()}: a parameter or a value is outside the range that {name} allows"
         self._recorder.emit(_validate, (self._recorder.fake(valid), message), None, name="validate", keep=True)
         return True
 

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
 from thunder_amp._ir import Handle, Site
+from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
 
@@ -112,6 +113,12 @@ def _all_float32(*values: Any) -> bool:
     return all(x.dtype is torch.float32 for x in values if isinstance(x, Tensor))
 
 
+def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
+    functional = torch.nn.functional
+    is_projection = fn is functional.linear or fn is functional.multi_head_attention_forward
+    return is_projection and bool(args) and args[0].ndim > 2 and not args[0].is_contiguous()
+
+
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
@@ -119,6 +126,9 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             return torch.tensor(args[1] >= 1, device=args[0].device)
     if fn is torch.stft and host.recorder.fakes.symbols and _all_float32(*args, *kwargs.values()):
         fn = torch._refs.stft  # the C++ one fixes the signal's length; autocast has nothing to cast for either
+    if not LINEAR_KEEPS_SYMBOLS and host.recorder.fakes.symbols and _projects_strided_input(fn, args):
+        with host.recorder.fakes.python_kernels():
+            return fn(*args, **kwargs)
     result = fn(*args, **kwargs)
     if fn is torch.rand:
         host.uniform[id(result)] = result
