@@ -53,12 +53,13 @@ def generation(compiler: Compiler) -> Callable[[], Any]:
 def warmed_up(name: str, contender: str) -> tuple[Callable[[], Any], float] | None:
     """A step that has been compiled, and roughly its time. None if this contender cannot run the workload."""
     compiler = COMPILERS[contender]
-    if contender == "thunder_amp" and name != GENERATION and not WORKLOADS[name].pretrained:
+    slow = name == GENERATION or WORKLOADS[name].pretrained
+    if contender == "thunder_amp" and not slow:
         compiler = thunder_amp.jit
     try:
         with inductor_config.patch(freezing=contender == "frozen"):
             step = generation(compiler) if name == GENERATION else WORKLOADS[name].prepare(compiler)
-            for _ in range(3):
+            for _ in range(1 if contender == "eager" and slow else 2 if slow else 3):
                 start = time.perf_counter()
                 step()
     except Exception as error:

@@ -32,14 +32,8 @@ def without_cotangents(backward: Trace, cotangents: set[str], absent: set[str]) 
         for x in missing:
             if x.name not in real:
                 real.add(x.name)
-                ops.append(
-                    Op.call(
-                        strided_zeros,
-                        (x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device),
-                        x,
-                        name="zero_gradient",
-                    )
-                )
+                layout = x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device
+                ops.append(Op.call(strided_zeros, layout, x))
         if feeds_on_live:
             live.update(op.writes, storages.groups(op.mutates) - {Storages.INPUTS})
         real.update(op.writes)
