@@ -35,15 +35,7 @@ def arguments(op, x, y):
 
 
 def calling(operators):
-    """A row of one result for each, so that they share a kernel: NVRTC takes a second to compile one."""
-
-    def fn(x, y):
-        rows, table = torch.arange(len(operators), device=x.device).unsqueeze(1), x.double()
-        for row, op in enumerate(operators):
-            table = torch.where(rows == row, op(*arguments(op, x, y)).double(), table)
-        return (table,)
-
-    return fn
+    return lambda x, y: [op(*arguments(op, x, y)) for op in operators]
 
 
 def accepted(x, y):
@@ -67,10 +59,9 @@ def test_pointwise_operators(dtype, least):
     for start in range(0, len(operators), PER_KERNEL):
         some = operators[start : start + PER_KERNEL]
         fn = calling(some)
-        for op, got, want in zip(some, compiled(fn, x, y)(x, y)[0], fn(x, y)[0], strict=True):
+        for op, got, want in zip(some, compiled(fn, x, y)(x, y), fn(x, y), strict=True):
             try:
-                kind = op(*arguments(op, x, y)).dtype
-                torch.testing.assert_close(got.cpu().to(kind), want.cpu().to(kind), equal_nan=True)
+                torch.testing.assert_close(got.cpu(), want.cpu(), equal_nan=True)
             except AssertionError:
                 differs = ~torch.isclose(got.cpu().double(), want.cpu().double(), 1e-2, 1e-5, equal_nan=True)
                 wrong.append((str(op), *(t.cpu()[differs][:3].tolist() for t in (x, y, got, want))))
