@@ -133,6 +133,14 @@ def test_a_batch_that_requires_grad_is_not_kept():
     assert (casts.count, casts.alive, thunder_amp.cache_info().entries) == (3, 0, 2)
 
 
+def test_a_batch_that_requires_grad_is_not_even_kept_for_the_region():
+    compiled = unfused(nn.Linear(8, 8))
+    x = torch.randn(2, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        compiled(x)
+        assert thunder_amp.cache_info().entries == 2
+
+
 def test_bare_leaves_are_weights_where_there_are_no_parameters():
     x, weight = torch.randn(2, 8), torch.randn(8, 8, requires_grad=True)
     compiled = unfused(lambda x, w: F.linear(x, w))

@@ -229,6 +229,16 @@ def dictionary_view():
     return lambda x: x * sum(values), lambda: scales.update(b=2)
 
 
+def code_reloaded():
+    globals()["helper"] = lambda x: x + 1
+    return lambda x: helper(x), lambda: setattr(helper, "__code__", (lambda x: x + 2).__code__)  # noqa: F821
+
+
+def defaults_reassigned():
+    globals()["helper"] = lambda x, k=1: x + k
+    return lambda x: helper(x), lambda: setattr(helper, "__defaults__", (2,))  # noqa: F821
+
+
 def identity():
     objects = [Settings(1), Settings(1)]
     return lambda x: x + (objects[0] is objects[1]), lambda: objects.__setitem__(1, objects[0])
@@ -240,7 +250,7 @@ def identity():
         *(closure_cell, global_value, class_attribute, method_replaced, forward_shadowed, submodule_replaced),
         *(submodule_appended, bias_added, hook_registered, parametrized, list_changed_in_place, array_changed_in_place),
         *(tensor_attribute, environment, context_variable, thread_local, weak_reference, cached_singleton, identity),
-        *(read_by_c_code, dictionary_view),
+        *(read_by_c_code, dictionary_view, code_reloaded, defaults_reassigned),
     ],
 )
 def test_state_changed_between_calls(make):

@@ -86,6 +86,7 @@ class _Session:
         self.outputs = ending.Outputs(self.recorder, self._variable_of)
         self.uniform: dict[int, torch.Tensor] = {}
         self.differentiating: Site | None = None  # the call whose backward is being recorded
+        self._given: set[int] = set()  # the arguments, by id
         self._unguarded: dict[str, None] = {}
         self._late: list[tuple[Handle, Callable[[], str]]] = []
         self._late_builder = Builder(self.guards, self.machine.created, self.outputs.detached_code, "held")
@@ -157,6 +158,7 @@ class _Session:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         guards = self.guards
+        self._given = set(map(id, leaves((args, kwargs))))
         guards.require(f"len(args) == {len(args)}", "the number of arguments changed")
         guards.require(f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs", "the keyword arguments changed")
         paths = [*names[: len(args)], *(f"args[{index}]" for index in range(len(names), len(args)))]
@@ -233,8 +235,6 @@ class _Session:
         self.guards.finish(symbols, self.fakes.conditions())
         epilogue = [*copies, *builder.lines, *self._late_builder.lines]
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
-        with torch._C.DisableTorchFunction():
-            weights = {source.value.name: source.path.removeprefix("self.") for source in inputs if source.is_weight}
         return Capture(
             forward=Trace(
                 "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
@@ -242,7 +242,7 @@ class _Session:
             backward=backward,
             output_kinds=kinds,
             cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
-            weights=weights,
+            weights=self._weights(inputs),
             plain_inputs=self.fakes.have_values,
             module_classes=self.torch_api.paths.classes,
             outermost_modules=self.torch_api.paths.roots,
@@ -256,6 +256,14 @@ class _Session:
             unguarded=list(self._unguarded),
             interpreter_log=self.machine.frames.runtime.interp_log,
         )
+
+    def _weights(self, inputs: list[Input]) -> dict[str, str]:
+        with torch._C.DisableTorchFunction():
+            weights = [source for source in inputs if source.is_weight]
+            parameters = {id(source) for source in weights if isinstance(source.real, torch.nn.Parameter)}
+        if parameters:  # beside them, an argument that requires grad is a batch
+            weights = [source for source in weights if id(source) in parameters or id(source.real) not in self._given]
+        return {source.value.name: source.path.removeprefix("self.") for source in weights}
 
     def _record_backward(self, roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> list[Value | None]:
         self.calls.in_backward = True

@@ -117,11 +117,12 @@ class Machine:
                     guards.adopt(cell, name)
                 else:
                     guards.alias(f"{source.variable}.__closure__[{index}]", cell, name)
+            # A notebook's autoreload edits the user's functions in place. Nobody does that to torch's.
+            is_users = not within(home(function), _LIBRARIES)
+            if is_users and source.pinned:
+                guards.read(f"{source.variable}.__code__", function.__code__, f"the code of {function.__name__}")
             for name in ("__defaults__", "__kwdefaults__"):
-                defaults = getattr(function, name)
-                if defaults and not (
-                    source.pinned and is_literal(tuple(defaults.values()) if name != "__defaults__" else defaults)
-                ):
+                if (defaults := getattr(function, name)) and (is_users or not source.pinned):
                     guards.read(f"{source.variable}.{name}", defaults, f"the defaults of {function.__name__}")
                     if (known := guards.source(defaults)) is not None:
                         guards.contents(known)
