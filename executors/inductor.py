@@ -107,7 +107,7 @@ class Inductor:
         with config.patch(_SETTINGS):
             with fake_mode:
                 table = {**select_decomp_table(), **dict.fromkeys(PRODUCTS, _product_as_sums)}
-                decomposed = make_fx(_with_layouts(graph, expected), decomposition_table=table)(*inputs)
+                decomposed = make_fx(_with_dtypes(graph, expected), decomposition_table=table)(*inputs)
             output = decomposed.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(expected)))
             output.meta["original_output_strides"] = [x.stride() for x in expected]
@@ -116,8 +116,8 @@ class Inductor:
         return lambda *args: boxed(list(args))
 
 
-def _with_layouts(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:
-    """A decomposition may choose another dtype or layout for a result than the op itself."""
+def _with_dtypes(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:
+    """A decomposition may choose another dtype for a result than the op itself."""
 
     def conform(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return result.to(like.dtype)

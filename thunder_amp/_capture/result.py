@@ -41,6 +41,5 @@ class Capture:
     constants: dict[str, Any]
 
     sizes: SizeHistory
-    symbolic: bool
     unguarded: list[str]
     interpreter_log: list[Any]

@@ -252,7 +252,6 @@ class _Session:
             epilogue=[*epilogue, f"return {returned}"],
             constants=self.guards.constants,
             sizes=self.fakes.sizes,
-            symbolic=bool(symbols),
             unguarded=list(self._unguarded),
             interpreter_log=self.machine.frames.runtime.interp_log,
         )

@@ -39,8 +39,7 @@ class Entry:
         self, capture: Capture, options: Options, modes: tuple[Hashable, ...], grad_enabled: bool, cause: Check | None
     ) -> None:
         self.modes, self.cause = modes, cause
-        self.symbolic, self.interpreter_log = capture.symbolic, capture.interpreter_log
-        self.weights = capture.weights
+        self.weights, self.interpreter_log = capture.weights, capture.interpreter_log
         inputs = "".join(f"{code}, " for code in capture.input_code)
         self.prologue = _Code(
             "Capture of the guards", "prologue(fn, args, kwargs)", [*capture.guards, f"return ({inputs})"]
@@ -48,8 +47,10 @@ class Entry:
         self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
         self.program = program = Program(capture, Pipeline(capture, options, self.prologue, self.epilogue))
         if program.has_backward:
+            run: Callable[..., Any] = program.compute_with_grad
             compute = ["late = []", f"out = compute(late, {inputs})"]
         else:
+            run = program.compute_without_grad if grad_enabled else program.compute
             compute = [f"out = compute({inputs})[0]"]
         sizes = ", ".join(f"{x.name!r}: {x.name}" for x in capture.forward.args if isinstance(x, Number))
         lines = [
@@ -69,11 +70,7 @@ class Entry:
             **capture.constants,
             "failed": [*capture.checks, Check("something that the function read is gone")],
             "entry": weakref.ref(self),
-            "compute": program.compute_with_grad
-            if program.has_backward
-            else program.compute_without_grad
-            if grad_enabled
-            else program.compute,
+            "compute": run,
         }
         filename, source = f"<thunder_amp call {id(self):x}>", "\n".join(lines)
         exec(compile(source, filename, "exec"), namespace)
