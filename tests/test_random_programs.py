@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import thunder_amp
 from tests.helpers import EXACT, ROUNDED, assert_same, eager
 from tests.programs import Program, generate
-from thunder_amp.executors import _selection
+from thunder_amp._fusion.registry import register
 from thunder_amp.executors.inductor import Inductor
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
@@ -32,6 +32,9 @@ class GraphBackend(Inductor):
 
     def compile(self, graph, inputs):
         return graph
+
+
+register(GraphBackend(), by_default=False)
 
 
 def check(program, executor, tolerance=EXACT):
@@ -65,9 +68,7 @@ def programs(count, share=1.0, lengths=(3, 16)):
 
 def check_unfused_and_partitioned(program):
     check(program, "torch")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_selection._BACKENDS, "graph", GraphBackend())
-        check(program, "graph")
+    check(program, "graph")
 
 
 @programs(40)

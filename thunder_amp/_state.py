@@ -6,11 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from thunder_amp._torch.autograd import (
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    set_grad_mode,
+    top_saved_tensor_hooks,
+)
+from thunder_amp._torch.dispatch import (
+    DispatchKey,
+    count_function_modes,
+    no_autocast,
+    no_function_modes,
+    suspended_dispatch_modes,
+)
 
 
 def _autocast_device_types() -> tuple[str, ...]:
-    keys = torch._C.DispatchKey.__members__
+    keys = DispatchKey.__members__
     names = {key.removeprefix("Autocast").lower() for key in keys if key.startswith("Autocast")}
     # Torch exports the dispatch keys of some devices only; the others have a module of their own.
     names |= {
@@ -84,7 +97,7 @@ class ThreadState:
             torch.autocast_increment_nesting()
         for _ in range(nesting_depth() - self.depth):
             torch.autocast_decrement_nesting()
-        torch._C._set_grad_enabled(self.grad_enabled)
+        set_grad_mode(self.grad_enabled)
         if torch.get_default_dtype() is not self.default_dtype:
             torch.set_default_dtype(self.default_dtype)
 
@@ -105,7 +118,7 @@ MODE_NAMES = (
 
 _enabled, _dtype, _cache = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled
 _grad, _inference, _default_dtype = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype
-_function_modes = torch._C._len_torch_function_stack
+_function_modes = count_function_modes
 
 
 def _default_device() -> Any:
@@ -132,15 +145,15 @@ def modes() -> tuple[Hashable, ...]:
 def unobserved() -> Iterator[None]:
     """Hide the compiler's own tensors from the caller's dispatch modes and saved-tensor hooks."""
     hooks = []
-    while (pair := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+    while (pair := top_saved_tensor_hooks(True)) is not None:
         hooks.append(pair)
-        torch._C._autograd._pop_saved_tensors_default_hooks()
+        pop_saved_tensor_hooks()
     try:
-        with _disable_current_modes():
+        with suspended_dispatch_modes():
             yield
     finally:
         for pair in reversed(hooks):
-            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+            push_saved_tensor_hooks(*pair)
 
 
 @contextlib.contextmanager
@@ -148,9 +161,9 @@ def plain_tensors() -> Iterator[None]:
     """Work on tensors as they are: no mode, no autocast, no autograd."""
     with (
         unobserved(),
-        torch._C.DisableTorchFunction(),
+        no_function_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        no_autocast(),
     ):
         yield

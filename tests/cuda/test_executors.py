@@ -14,7 +14,8 @@ from torch._inductor.utils import run_and_get_code
 import thunder_amp
 from tests.cuda.support import needs_cuda, needs_nvfuser, needs_triton, randn
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
-from thunder_amp.executors import _selection, nvfuser
+from thunder_amp._fusion import selection
+from thunder_amp.executors import nvfuser
 
 pytestmark = needs_cuda
 
@@ -129,12 +130,11 @@ def test_a_region_that_nvfuser_refuses_runs_unfused_with_one_warning(failing, si
 @needs_triton
 @pytest.mark.parametrize("installed", [False, True])
 def test_without_a_working_nvfuser_triton_takes_over(installed, monkeypatch, request):
-    for cached in (nvfuser._import_failure, _selection._warn_once):
+    for cached in (nvfuser._import_failure, selection._warn_once):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     monkeypatch.setitem(sys.modules, "nvfuser_direct", None)  # importing it now raises
-    for module in (nvfuser, _selection):
-        monkeypatch.setattr(module, "is_installed", lambda: installed)
+    monkeypatch.setattr(nvfuser, "is_installed", lambda: installed)
     fn = thunder_amp.jit(rounded_and_doubled)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

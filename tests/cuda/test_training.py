@@ -8,7 +8,7 @@ import thunder_amp
 from tests.cuda import launches
 from tests.cuda.support import MODELS, needs_cuda, needs_gpu, needs_nvfuser, needs_triton, randn
 from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions
-from thunder_amp.executors import _batching
+from thunder_amp._fusion import batching
 
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
 
@@ -120,7 +120,7 @@ def test_an_activation_is_cast_once_for_all_its_matmuls():
 
 @pytest.mark.parametrize(("bucket_weights", "sizes"), [(6, [6]), (4, [4, 2]), (1, [])])
 def test_gradients_return_to_float32_in_bounded_buckets(bucket_weights, sizes, monkeypatch):
-    monkeypatch.setattr(_batching, "BUCKET_BYTES", bucket_weights * 32 * 32 * 2)
+    monkeypatch.setattr(batching, "BUCKET_BYTES", bucket_weights * 32 * 32 * 2)
 
     def scenario(jit):
         model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(6))).cuda()

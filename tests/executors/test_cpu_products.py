@@ -7,15 +7,15 @@ from torch import nn
 
 import thunder_amp
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
-from thunder_amp.executors import _cpu_kernels as kernels
-from thunder_amp.executors import inductor
+from thunder_amp._cpu import kernels
+from thunder_amp.executors.inductor import _support
 
 ONE_ROUNDING = 2**-7  # of a bfloat16 result; sums in another order may tip one
 
 
 @pytest.fixture
 def without_native_products(monkeypatch):
-    for module in (kernels, inductor):
+    for module in (kernels, _support):
         monkeypatch.setattr(module, "has_native_products", lambda dtype: False)
 
 

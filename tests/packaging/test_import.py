@@ -61,11 +61,9 @@ assert not {"torch", "thunder", "thunder_amp"} & sys.modules.keys()
     run_python(code, tmp_path)
 
 
-def test_executors_are_a_subpackage_from_the_repository_root():
-    import thunder_amp.executors
-
-    assert Path(thunder_amp.executors.__file__).resolve().parent.name == "executors"
-    assert (ROOT / "thunder_amp" / "executors").resolve() == (ROOT / "executors").resolve()
+def test_the_package_has_no_symbolic_links():
+    """Git on Windows checks them out as text files."""
+    assert [path for path in (ROOT / "thunder_amp").rglob("*") if path.is_symlink()] == []
 
 
 def test_thunder_can_still_list_the_operators_it_registered():

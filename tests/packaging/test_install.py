@@ -43,8 +43,7 @@ def checkout(tmp_path: Path) -> Path:
     """A repository of the files that are built, so that builds leave nothing in the real one."""
     copy = tmp_path / "checkout"
     copy.mkdir()
-    for name in ("thunder_amp", "executors"):
-        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "thunder_amp", copy / "thunder_amp", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, copy)
     run("git", "init", cwd=copy)

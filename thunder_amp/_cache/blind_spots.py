@@ -10,8 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
+
+from thunder_amp._torch.dispatch import (
+    DispatchKey,
+    DispatchKeySet,
+    OpOverload,
+    all_operator_names,
+    has_kernel,
+    no_dispatch_modes,
+    no_function_modes,
+)
 
 from . import watch
 
@@ -56,8 +64,8 @@ def guard_cuda_ops() -> None:
     for a marked storage, because the caching allocator takes it for somebody else's memory.
     """
     prefixes = ("aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_", "aten::record_stream")
-    for qualified in torch._C._dispatch_get_all_op_names():
-        if qualified.startswith(prefixes) and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CUDA"):
+    for qualified in all_operator_names():
+        if qualified.startswith(prefixes) and has_kernel(qualified, "CUDA"):
             name, _, overload = qualified.removeprefix("aten::").partition(".")
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             written = [i for i, arg in enumerate(op._schema.arguments) if arg.is_write and not arg.kwarg_only]
@@ -91,7 +99,7 @@ def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @torch.compiler.disable
     @functools.wraps(method)
     def unmark_first(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             if watch.plain_storage(tensor) is not None:
                 _unmark_tensor(tensor)
         return method(tensor, *args, **kwargs)
@@ -101,7 +109,7 @@ def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _resizing_breaks_marked_storage() -> bool:
     """Newer torch fails an internal assertion at every write to a storage that was reallocated while marked."""
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch_modes():
         probe = torch.empty(1, device="cpu")
         watch.mark(probe)
         try:

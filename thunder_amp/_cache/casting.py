@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from thunder_amp._torch.storage import copy_each
+
 BUCKET_BYTES = 256 << 20
 
 
@@ -34,7 +36,7 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
             copies.append(copy)
         for group in groups.values():
             for bucket in _buckets(group):
-                torch._foreach_copy_([copy for copy, _ in bucket], [source for _, source in bucket])
+                copy_each([copy for copy, _ in bucket], [source for _, source in bucket])
     return copies
 
 

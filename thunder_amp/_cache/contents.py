@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .watch import address_of
+from thunder_amp._torch.dispatch import no_dispatch_modes
+from thunder_amp._torch.storage import address_of
 
 Unchanged = Callable[[Tensor], bool]
 
@@ -33,7 +34,7 @@ def checksum(weight: Tensor) -> Unchanged:
     sums = _sums(weight)
 
     def unchanged(weight: Tensor) -> bool:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch_modes():
             return all(map(torch.equal, sums, _sums(weight)))
 
     return unchanged
@@ -59,7 +60,7 @@ def _every_nth(weight: Tensor, step: int) -> Unchanged:
 
 
 def _sums(weight: Tensor) -> tuple[Tensor, ...]:
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch_modes():
         weight = weight.detach()
         flat = weight.as_strided((weight.numel(),), (1,)) if _is_dense(weight) else weight.reshape(-1)
         bits = flat.view(_INTEGERS[weight.element_size()])

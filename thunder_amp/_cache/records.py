@@ -41,7 +41,7 @@ class Copy(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class WeightEntry:
     """One weight. It outlives its copies, so that it can remember how they were used."""
 
     name: str
@@ -70,7 +70,7 @@ class Record:
     """One storage. There is only one record, or marking again for one user would hide a write from another."""
 
     storage: "weakref.ref[UntypedStorage]"
-    entries: dict[Geometry, Entry] = field(default_factory=dict)
+    entries: dict[Geometry, WeightEntry] = field(default_factory=dict)
     marked: bool = False
     foreign: bool = False  # marking has failed
     captured: bool = False  # a CUDA graph may write to it

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from thunder_amp._torch.dispatch import TorchDispatchMode, suspended_dispatch_modes
 
 
 def is_open() -> bool:
@@ -49,7 +50,7 @@ class _CatchOperand(TorchDispatchMode):
 
 def _cast_held_by_torch() -> Tensor:
     with (
-        _disable_current_modes(),
+        suspended_dispatch_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", torch.bfloat16, cache_enabled=True),

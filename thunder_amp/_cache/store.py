@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from . import blind_spots, contents, optimizers, region, streams, watch
 from .casting import cast_together, ordinary_tensors
 from .lock import DeferringLock
-from .records import Copy, Entry, Form, Geometry, Record, Shortcuts, geometry_of
+from .records import Copy, Form, Geometry, Record, Shortcuts, WeightEntry, geometry_of
 from .request import Lifetime, Request
 
 _FOREIGN = "writes to its memory cannot be seen (shared, pinned, a mapped file or another library's)"
@@ -36,10 +36,10 @@ class Store:
         self.holds_cuda = False
         self.unusual: dict[str, str] = {}  # reasons for the weights that have no entry
         self._records: dict[int, Record] = {}  # by the storage's id
-        self._regional: set[Entry] = set()
+        self._regional: set[WeightEntry] = set()
         self._region_end = region.RegionEnd(partial(self.lock.defer, self._end_region))
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[WeightEntry]:
         for record in list(self._records.values()):
             yield from record.entries.values()
 
@@ -54,7 +54,7 @@ class Store:
         in_region = region.is_open()
         results: dict[int, Tensor] = {}
         # The positions that wait for each cast. Two requests for one weight and dtype share it.
-        waiting: dict[tuple[Entry | int, torch.dtype], list[int]] = {}
+        waiting: dict[tuple[WeightEntry | int, torch.dtype], list[int]] = {}
         with self.lock:
             for position, (weight, request) in enumerate(wanted):
                 is_batch = has_parameters and not isinstance(weight, torch.nn.Parameter)
@@ -68,7 +68,7 @@ class Store:
             for ((owner, dtype), positions), tensor in zip(waiting.items(), made, strict=True):
                 results.update(dict.fromkeys(positions, tensor))
                 # Under a fake tensor mode, the cast of a real weight is not real.
-                if isinstance(owner, Entry) and type(tensor) is Tensor:
+                if isinstance(owner, WeightEntry) and type(tensor) is Tensor:
                     if self._has_room(tensor.nbytes):
                         self._keep(owner, (dtype, None), streams.new_copy(tensor, tensor.nbytes))
                     else:
@@ -81,7 +81,7 @@ class Store:
 
     def _valid_entry(
         self, weight: Tensor, request: Request, lifetime: Lifetime, is_batch: bool, in_region: bool, capturing: bool
-    ) -> Entry | None:
+    ) -> WeightEntry | None:
         """The weight's entry with nothing stale in it, or None if this request may keep nothing."""
         if weight.dtype == request.dtype:
             return None  # the "copy" would be the weight, and keep it alive
@@ -148,11 +148,11 @@ class Store:
         record = self._records[key] = Record(weakref.ref(storage, partial(self._on_storage_death, key)))
         return record
 
-    def _entry(self, record: Record, weight: Tensor, name: str) -> Entry:
+    def _entry(self, record: Record, weight: Tensor, name: str) -> WeightEntry:
         geometry = geometry_of(weight)
         entry = record.entries.get(geometry)
         if entry is None:
-            entry = record.entries[geometry] = Entry(name)
+            entry = record.entries[geometry] = WeightEntry(name)
             # A bare leaf may be a passing slice of something that lives on.
             if not isinstance(weight, torch.nn.Parameter):
                 entry.finalizer = weakref.ref(weight, partial(self._on_leaf_death, record, geometry))
@@ -175,7 +175,7 @@ class Store:
         record.foreign = not record.marked
         return _FOREIGN if record.foreign else None
 
-    def _is_current(self, entry: Entry, weight: Tensor, needs_checksum: bool) -> bool:
+    def _is_current(self, entry: WeightEntry, weight: Tensor, needs_checksum: bool) -> bool:
         if not entry.versions:
             return False
         version = watch.version_of(weight)
@@ -185,7 +185,7 @@ class Store:
             return entry.checksum is not None and entry.checksum(weight)
         return entry.sample is None or entry.sample(weight)
 
-    def _reuse(self, entry: Entry, weight: Tensor, request: Request, lifetime: Lifetime) -> Tensor | None:
+    def _reuse(self, entry: WeightEntry, weight: Tensor, request: Request, lifetime: Lifetime) -> Tensor | None:
         """A kept copy if there is one. Having been reused, it gets its layout and a shortcut."""
         form, plain = (request.dtype, request.layout), (request.dtype, None)
         copy = entry.copies.get(form) or entry.copies.get(plain)
@@ -224,7 +224,7 @@ class Store:
         # A model uses its weights in a cycle, so evicting the oldest would evict each just before its turn.
         return self.limit is None or self.nbytes + nbytes <= self.limit
 
-    def _keep(self, entry: Entry, form: Form, copy: Copy) -> None:
+    def _keep(self, entry: WeightEntry, form: Form, copy: Copy) -> None:
         if entry.versions:  # else it expired while it waited for the cast
             entry.copies[form] = copy
             self.nbytes += copy.nbytes
@@ -264,17 +264,17 @@ class Store:
         record = self._records.get(id(storage))
         return record if record is not None and record.storage() is storage else None
 
-    def _revoke_shortcuts(self, entry: Entry) -> None:
+    def _revoke_shortcuts(self, entry: WeightEntry) -> None:
         while entry.shortcuts:
             table, key = entry.shortcuts.pop()
             self.shortcuts[table].pop(key, None)
 
-    def _drop_copies(self, entry: Entry) -> None:
+    def _drop_copies(self, entry: WeightEntry) -> None:
         self._revoke_shortcuts(entry)
         while entry.copies:
             self.nbytes -= entry.copies.popitem()[1].nbytes
 
-    def _expire(self, entry: Entry) -> None:
+    def _expire(self, entry: WeightEntry) -> None:
         """The weight's value has changed, or can no longer be vouched for."""
         if not entry.versions:
             return

@@ -4,15 +4,13 @@ A lazy clone marks the storage. Once the clone is gone, the first writable acces
 nothing. Unlike the version counter, that sees fused optimizers, `.data`, flat buffers and collectives.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import DispatchKey, DispatchKeySet
 
-is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-# Of the storage. Unlike data_ptr(), this leaves the mark alone.
-address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+from thunder_amp._torch.dispatch import DispatchKey, DispatchKeySet, excluding_keys, keys_of
+from thunder_amp._torch.storage import address_of, holders_of, is_copy_on_write, lazy_clone, storage_at
+
+is_marked = is_copy_on_write
 
 # Marking is bookkeeping: neither dispatch modes nor our own interception of lazy clones should see it.
 _OBSERVERS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.Python)
@@ -21,8 +19,8 @@ _OBSERVERS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(Dispatch
 def mark(weight: Tensor) -> bool:
     """Mark the weight's storage. False for memory that torch's allocators do not own."""
     try:
-        with torch._C._ExcludeDispatchKeyGuard(_OBSERVERS):
-            torch._lazy_clone(weight.detach())
+        with excluding_keys(_OBSERVERS):
+            lazy_clone(weight.detach())
     except RuntimeError:
         return False
     return is_marked(weight)
@@ -47,14 +45,14 @@ def for_reading(tensor: Tensor) -> Tensor:
     if not is_marked(tensor):
         return tensor
     storage = tensor.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(address_of(tensor), tensor.device, storage.nbytes())
+    alias = storage_at(address_of(tensor), tensor.device, storage.nbytes())
     alias.owner = storage  # type: ignore[attr-defined]
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def has_other_holders(storage: UntypedStorage) -> bool:
     """Whether anything but one tensor and the Python object holds it: a view, an array, a DLPack capsule."""
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+    return holders_of(storage) > 2
 
 
 def may_have_numpy_view(storage: UntypedStorage) -> bool:
@@ -72,7 +70,7 @@ def version_of(weight: Tensor) -> int | None:
 
 def plain_storage(weight: Tensor) -> UntypedStorage | None:
     """The storage of an ordinary dense CPU or CUDA tensor, else None."""
-    if not (weight.is_cpu or weight.is_cuda) or torch._C._dispatch_keys(weight).has(DispatchKey.Python):
+    if not (weight.is_cpu or weight.is_cuda) or keys_of(weight).has(DispatchKey.Python):
         return None
     try:
         return weight.untyped_storage()

@@ -11,7 +11,9 @@ from thunder_amp._capture.tensors.fakes import Input
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Named, Number, Op, TensorMeta, Value
-from thunder_amp._memory import shares_memory
+from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.dispatch import no_autocast
+from thunder_amp._torch.storage import shares_memory, storage_of
 
 aten = torch.ops.aten
 
@@ -76,16 +78,14 @@ class Outputs:
                 if source.fake.grad_fn is source.first_grad_fn
             ),
         ]
-        sharing = Counter(
-            x.untyped_storage()._cdata for x in tensors if isinstance(x, torch.Tensor) and x.layout is torch.strided
-        )
+        sharing = Counter(storage_of(x) for x in tensors if isinstance(x, torch.Tensor) and x.layout is torch.strided)
 
         def kind(x: Any, has_gradient: bool) -> OutputKind:
             if not isinstance(x, torch.Tensor):
                 return OutputKind.NUMBER
             if not has_gradient:
                 return OutputKind.CONSTANT
-            is_alias = x.layout is torch.strided and sharing[x.untyped_storage()._cdata] > 1
+            is_alias = x.layout is torch.strided and sharing[storage_of(x)] > 1
             return OutputKind.DIFFERENTIABLE_ALIAS if is_alias else OutputKind.DIFFERENTIABLE
 
         return [kind(x, flag) for x, flag in zip(self.fakes, differentiable, strict=True)]
@@ -135,10 +135,8 @@ def run_backward(outputs: list[torch.Tensor], cotangents: list[torch.Tensor], in
     """The gradient of each input, by torch's own formulas."""
     edges = [source.edge for source in inputs if source.edge is not None]
     # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
-    with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+    with torch.autograd.set_multithreading_enabled(False), no_autocast():
         grads = iter(
-            torch.autograd.graph._engine_run_backward(
-                tuple(outputs), tuple(cotangents), False, False, tuple(edges), True, accumulate_grad=False
-            )
+            run_engine(tuple(outputs), tuple(cotangents), False, False, tuple(edges), True, accumulate_grad=False)
         )
     return [None if source.edge is None else next(grads) for source in inputs]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
 
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.torch_api import TorchApi
@@ -14,6 +13,8 @@ from thunder_amp._capture.tensors.checkpoint import checkpoint
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._ir import Site
 from thunder_amp._policy import ModuleStack
+from thunder_amp._torch.dispatch import HigherOrderOperator
+from thunder_amp._torch.tracing import tag_activation_checkpoint, wrap_activation_checkpoint
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = torch.__path__[0]
@@ -62,7 +63,7 @@ class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is tag_activation_checkpoint or target is wrap_activation_checkpoint:
             return self._checkpoint(*args, **kwargs)
-        if isinstance(target, torch._ops.HigherOrderOperator):  # an autograd.Function links to the very tensors it gets
+        if isinstance(target, HigherOrderOperator):  # an autograd.Function links to the very tensors it gets
             args = tuple(map(self._host.recorder.fake, args))
         return target(*args, **kwargs)
 

@@ -10,11 +10,11 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
 
 from thunder_amp._dynamo.places import is_entry, outward
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._patches.entry import extend_compile_stats
+from thunder_amp._torch.dynamo import eval_frame
 
 # By the context object that each `torch.compile(...)` makes.
 _last_call: "weakref.WeakKeyDictionary[Any, list[Compiler]]" = weakref.WeakKeyDictionary()

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from types import FrameType
 
 import torch
-from torch._dynamo import eval_frame
 
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
+from thunder_amp._torch.dynamo import eval_frame
 
 _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
 _PUNCTUATION = {"getattr", "_modules", "_parameters", "_buffers", "__dict__"}

@@ -15,6 +15,7 @@ from thunder_amp._capture.tensors.overrides import autocast_devices, is_overrida
 from thunder_amp._ir import Site
 from thunder_amp._paths import ModulePaths, is_method
 from thunder_amp._policy import Override, Policy, resolve
+from thunder_amp._torch.autograd import next_node_number, running_node
 
 _NOT_THE_USERS = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -34,14 +35,14 @@ class Eager(TorchFunctionMode):
         self._current: Site | None = None
         self._last = Site(module="")
         self._nodes: dict[int, tuple[Site, list[tuple[str, type]]]] = {}  # by the autograd node's number
-        self._next_node = torch.autograd._get_sequence_nr()
+        self._next_node = next_node_number()
 
     def site(self) -> Site:
         """That of the op that is running."""
         return self._current or self._of_node()[0]
 
     def _of_node(self) -> tuple[Site, list[tuple[str, type]]]:
-        node = torch._C._current_autograd_node()
+        node = running_node()
         return self._nodes.get(-1 if node is None else node._sequence_nr(), (self._last, []))
 
     def _frames(self) -> Iterator[FrameType]:
@@ -84,7 +85,7 @@ class Eager(TorchFunctionMode):
         finally:
             self._current = None
             # A custom Function's node is made just before its first call, and is counted with it.
-            end = torch.autograd._get_sequence_nr()
+            end = next_node_number()
             self._nodes.update(dict.fromkeys(range(self._next_node, end), (site, modules)))
             self._next_node = end
 

@@ -72,7 +72,7 @@ class Explanation(Report):
         for module, line, group in groups:
             first = group[0]
             own = [x for c in group for x in casts.pop(("forward", c.module, c.call, c.filename, c.line), ())]
-            if len(groups) > _MOST_ROWS and not own and first.rule not in (Rule.POLICY.value, Rule.OVERRIDE.value):
+            if len(groups) > _MOST_ROWS and not own and first.rule not in (Rule.AUTOCAST.value, Rule.OVERRIDE.value):
                 hidden += len(group)
                 continue
             dtypes = " → ".join(" ".join(dict.fromkeys(map(short, side))) for side in (first.inputs, first.outputs))

@@ -8,11 +8,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors.overrides import tensors_in
-from thunder_amp._capture.tensors.recorder import storage_of, written_by
+from thunder_amp._capture.tensors.recorder import written_by
 from thunder_amp._state import plain_tensors
+from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
+from thunder_amp._torch.storage import storage_of
 
 _LARGEST_CONTAINER = 10_000  # a longer one is a data set, not state
 
@@ -31,7 +32,7 @@ class Outside(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             # lift_fresh is how torch.tensor([...]) first shows up.
             given = [] if operator is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
             self.tensors.update({id(x): x for x in given if self.existed(x)})

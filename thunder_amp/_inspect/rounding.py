@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors.overrides import tensors_in
-from thunder_amp._capture.tensors.recorder import storage_of
 from thunder_amp._inspect.watch import LOW
+from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
+from thunder_amp._torch.storage import storage_of
 
 
 class Rounding(TorchDispatchMode):
@@ -18,7 +18,7 @@ class Rounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             self.size = max([self.size, *(torch.finfo(x.dtype).eps for x in tensors_in(result) if x.dtype in LOW)])
         return result
 
@@ -32,7 +32,7 @@ class Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             given = set(map(storage_of, tensors_in((args, kwargs))))
             for x in tensors_in(result):
                 if x.dtype in LOW and x.layout is torch.strided and storage_of(x) not in given:

@@ -6,7 +6,6 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from thunder_amp._inspect import target
 from thunder_amp._inspect.eager import Eager
@@ -14,6 +13,9 @@ from thunder_amp._inspect.preserve import Outside, preserved
 from thunder_amp._jit.compiler import running_eagerly
 from thunder_amp._paths import ModulePaths, named_arguments
 from thunder_amp._policy import Policy, require_matches
+from thunder_amp._torch import pytree
+from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.dispatch import no_autocast
 
 Tensor = torch.Tensor
 Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
@@ -146,11 +148,9 @@ class Subject:
             for x in leaves:
                 x.grad = None
             # The engine is called directly because `autograd.grad` would switch off the mode that applies the policy.
-            with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast(), observed:
+            with torch.autograd.set_multithreading_enabled(False), no_autocast(), observed:
                 inputs = () if accumulate else tuple(leaves)
-                grads = torch.autograd.graph._engine_run_backward(
-                    tuple(roots), cotangents, False, False, inputs, True, accumulate_grad=accumulate
-                )
+                grads = run_engine(tuple(roots), cotangents, False, False, inputs, True, accumulate_grad=accumulate)
             found = [x.grad for x in leaves] if accumulate else grads
             return {self.name_of(x): grad for x, grad in zip(leaves, found, strict=True)}
         finally:

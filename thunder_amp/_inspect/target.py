@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule
 
 from thunder_amp._capture import uncompiled
 from thunder_amp._dynamo import compilers_of, options_of
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import compiler_of
 from thunder_amp._jit.module import original_of
+from thunder_amp._torch.dynamo import OptimizedModule
 
 
 def last_compilers(model: Any, prefix: str = "") -> list[tuple[str, Compiler]]:

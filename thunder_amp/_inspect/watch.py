@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from thunder_amp._capture.tensors.overrides import substitute, tensors_in
 from thunder_amp._capture.tensors.recorder import written_by
 from thunder_amp._inspect.eager import Eager
 from thunder_amp._inspect.preserve import Outside
 from thunder_amp._ir import Site, leaves
+from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes, suspended_dispatch_modes
 
 Tensor = torch.Tensor
 
@@ -89,15 +89,15 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
-            with _disable_current_modes():
+        with no_function_modes():
+            with suspended_dispatch_modes():
                 self._look_at_inputs(operator, args, kwargs)
                 written = _floats(written_by(operator, args, kwargs))
                 # What an in-place op overwrites is gone afterwards.
                 given = substitute(lambda x: x.clone() if any(x is y for y in written) else x, (args, kwargs))
             result = operator(*args, **kwargs)
             if not operator.is_view and "empty" not in operator.__name__:
-                with _disable_current_modes():
+                with suspended_dispatch_modes():
                     self._look_at_results(operator, given, _floats(result) or written)
         return result
 

@@ -16,6 +16,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
 from thunder_amp._ir.values import Named, Number, Value
+from thunder_amp._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 
@@ -59,10 +60,10 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 @functools.cache
-def out_of_place(operator: torch._ops.OpOverload) -> Any:
+def out_of_place(operator: OpOverload) -> Any:
     """The ATen operator that takes the same arguments as an in-place one, or None. Overloads' names do not pair up."""
 
-    def parameters(overload: torch._ops.OpOverload) -> list[tuple[str, str]]:
+    def parameters(overload: OpOverload) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
 
     name = operator.overloadpacket.__name__
@@ -74,7 +75,7 @@ def out_of_place(operator: torch._ops.OpOverload) -> Any:
 class Rule(enum.Enum):
     """What decided the dtypes of a torch call."""
 
-    POLICY = "torch's policy"
+    AUTOCAST = "torch's policy"
     OVERRIDE = "an override"
     UNAFFECTED = "follows its inputs"
     DISABLED = "autocast is off"
@@ -122,7 +123,7 @@ def _literal(value: Any) -> str | None:
 
 
 @functools.cache
-def _operator_symbol(operator: torch._ops.OpOverload) -> Symbol:
+def _operator_symbol(operator: OpOverload) -> Symbol:
     namespace, name, overload = str(operator).split(".")
     parts = [] if namespace == "aten" and name not in ("max", "min", "round", "abs") else [namespace]
     return Symbol("_".join([*parts, name, *([] if overload == "default" else [overload])]), id=str(operator))
@@ -159,7 +160,7 @@ class Op(BoundSymbol):
     ) -> "Op":
         """`name` must be given, and be the target's alone, unless the target is an operator or a named function."""
         if "sym" not in more:
-            is_operator = isinstance(target, torch._ops.OpOverload) and name is None
+            is_operator = isinstance(target, OpOverload) and name is None
             name = name or getattr(target, "__name__", "")
             more["sym"] = _operator_symbol(target) if is_operator else Symbol(name, id=name)
         return cls(args=tuple(args), kwargs=dict(kwargs or {}), output=output, target=target, **more).at(site)
@@ -198,7 +199,7 @@ class Op(BoundSymbol):
     @property
     def is_view(self) -> bool:
         """Whether it only gives new names to existing memory."""
-        pure = not (self.mutates or self.keep) and isinstance(self.target, torch._ops.OpOverload)
+        pure = not (self.mutates or self.keep) and isinstance(self.target, OpOverload)
         return pure and bool(self.views) and len(self.views) == len(self.outputs)
 
     @functools.cached_property
@@ -264,9 +265,7 @@ class Op(BoundSymbol):
             return {}, _RUNNABLE_CASTS, {}
         if self.target is None:
             return {}, {}, self._printed[1]
-        direct = (
-            _DIRECT_CALLS.get(self.target, self.target._op) if isinstance(self.target, torch._ops.OpOverload) else None
-        )
+        direct = _DIRECT_CALLS.get(self.target, self.target._op) if isinstance(self.target, OpOverload) else None
         return {}, {self.sym.name: direct or self.target}, self._printed[1]
 
 

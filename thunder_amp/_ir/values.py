@@ -12,9 +12,9 @@ import torch
 from thunder.core import devices, dtypes
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
-from torch.utils._sympy.printers import PythonPrinter
 
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._torch.tracing import PythonPrinter
 
 # What the code of a Number may call. These take ints as well as SymInts.
 SIZE_FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}

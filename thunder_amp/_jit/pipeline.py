@@ -1,24 +1,23 @@
 """The passes from a capture to traces that can run, in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
+from thunder_amp._cpu.products import arrange_weights, is_slow_product, widen_products
+from thunder_amp._fusion.batching import batch_casts
+from thunder_amp._fusion.fuse import fuse
+from thunder_amp._fusion.selection import Selector
 from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import foreign
 from thunder_amp._transforms.autocast import AutocastTransform
-from thunder_amp._transforms.cotangents import without_cotangents
 from thunder_amp._transforms.memory import delete_after_last_use
 from thunder_amp._transforms.recompute import recompute_cheap_values
 from thunder_amp._transforms.simplify import simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
-from thunder_amp.executors._batching import batch_casts
-from thunder_amp.executors._cpu_products import arrange_weights, is_slow_product, widen_products
-from thunder_amp.executors._fusion import fuse
-from thunder_amp.executors._selection import Selector
 
 
 class Steps(list[Any]):
@@ -51,35 +50,21 @@ class Pipeline:
         cached = {x.name for op in self.cache_lookups for x in op.args}
         self._select = Selector(options.backends if capture.plain_inputs else (), unreadable=cached)
 
-        self._backward = Steps()
+        self.backward = Steps()
         if capture.backward is not None:
-            self._backward += [capture.backward, simplify(capture.backward, capture.weights)]
+            self.backward += [capture.backward, simplify(capture.backward, capture.weights)]
             widened = self._select.tunes_cpu and any(map(is_slow_product, forward[-1].ops))
             pair = recompute_cheap_values(
-                forward[-1], self._backward[-1], lambda op: self._select(op) is not None, freely=widened
+                forward[-1], self.backward[-1], lambda op: self._select(op) is not None, freely=widened
             )
             forward.add(pair[0])
-            self._backward.add(pair[1])
+            self.backward.add(pair[1])
         elif self._select.tunes_cpu:
             forward.add(arrange_weights(forward[-1]))
         self.saved = forward[-1].results[1]
-        self._finish(forward)
+        self.finish(forward)
 
-    def backward(self, present: Sequence[bool]) -> Steps:
-        """The backward for a call in which just these differentiable outputs have a gradient."""
-        steps = Steps(self._backward)
-        if not all(present):
-            cotangents = [x.name for x in self.cotangents(len(present))]
-            absent = {name for name, flag in zip(cotangents, present, strict=True) if not flag}
-            steps.add(without_cotangents(steps[-1], set(cotangents), absent))
-        self._finish(steps, take_inputs=True)
-        return steps
-
-    def cotangents(self, count: int) -> Sequence[Any]:
-        inputs: Sequence[Any] = self._backward[-1].args
-        return inputs[len(self.saved) : len(self.saved) + count]
-
-    def _finish(self, steps: Steps, take_inputs: bool = False) -> None:
+    def finish(self, steps: Steps, take_inputs: bool = False) -> None:
         trace: Trace = steps[-1]
         steps.add(fuse(trace, self._select))
         steps.add(batch_casts(steps[-1], self._select))

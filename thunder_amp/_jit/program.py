@@ -11,10 +11,10 @@ from thunder_amp._compiling import compiling
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import TensorMeta, Value
 from thunder_amp._jit.pipeline import Pipeline, Steps
-from thunder_amp._memory import shares_memory
-
-_NoAutocast = torch._C._DisableAutocast
-_set_grad_enabled = torch._C._set_grad_enabled
+from thunder_amp._torch.autograd import keeps_graph, set_grad_mode
+from thunder_amp._torch.dispatch import no_autocast
+from thunder_amp._torch.storage import shares_memory
+from thunder_amp._transforms.cotangents import without_cotangents
 
 
 def _layout(meta: TensorMeta) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -50,7 +50,8 @@ class Program:
         self._last_pattern = (True,) * len(self._differentiable)
         self.has_backward = capture.backward is not None
         if self.has_backward:
-            self._layouts = [_layout(x.meta) for x in pipeline.cotangents(len(self._differentiable))]
+            self._cotangents = pipeline.backward[-1].args[len(pipeline.saved) :][: len(self._differentiable)]
+            self._layouts = [_layout(x.meta) for x in self._cotangents]
 
     @property
     def forward_traces(self) -> list[Any]:
@@ -64,15 +65,25 @@ class Program:
     def _backward(self, present: tuple[bool, ...]) -> tuple[Steps, Callable[..., Any]]:
         if present not in self._backwards:
             with compiling("preparing the backward"):
-                steps = self._pipeline.backward(present)
+                steps = self._steps_for(present)
                 self._backwards.setdefault(present, (steps, steps.to_function()))
         return self._backwards[present]
+
+    def _steps_for(self, present: Sequence[bool]) -> Steps:
+        """The backward for a call in which just these differentiable outputs have a gradient."""
+        steps = Steps(self._pipeline.backward)
+        if not all(present):
+            names = [x.name for x in self._cotangents]
+            absent = {name for name, flag in zip(names, present, strict=True) if not flag}
+            steps.add(without_cotangents(steps[-1], set(names), absent))
+        self._pipeline.finish(steps, take_inputs=True)
+        return steps
 
     def compute(self, *inputs: Any) -> Any:
         """The forward trace's results. Grad mode must be off."""
         if self._cloned:
             inputs = self._clone(inputs)
-        with _NoAutocast():
+        with no_autocast():
             try:
                 return self._forward(*inputs)
             except RuntimeError as error:
@@ -81,11 +92,11 @@ class Program:
             return self._forward(*inputs)
 
     def compute_without_grad(self, *inputs: Any) -> Any:
-        _set_grad_enabled(False)
+        set_grad_mode(False)
         try:
             return self.compute(*inputs)
         finally:
-            _set_grad_enabled(True)
+            set_grad_mode(True)
 
     def compute_with_grad(self, late: list[Any], *inputs: Any) -> Any:
         # The function may have switched grad mode on inside a caller's no_grad.
@@ -129,7 +140,7 @@ class Program:
         inputs = list(ctx.saved_tensors)
         for index, value in ctx.objects.items():
             inputs[index] = value
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not keeps_graph():
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
             ctx.objects = {}
         for lookup, weights in ctx.weights:
@@ -138,7 +149,7 @@ class Program:
         self._last_pattern = present = tuple([x is not None for x in cotangents])
         inputs += [None if x is None else lay_out(x) for x, lay_out in zip(cotangents, self._layouts, strict=True)]
         inputs += ctx.late
-        with _NoAutocast():
+        with no_autocast():
             results: tuple[torch.Tensor | None, ...] = self._backward(present)[1](inputs)
         return results
 

@@ -13,6 +13,7 @@ import torch
 
 from thunder_amp._capture import traced_as
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._torch.tracing import TracingContext
 
 _set_class = vars(object)["__class__"].__set__
 
@@ -40,7 +41,7 @@ class CompiledModule:
     def __class__(self) -> type:
         _follow_original(self)
         # Dynamo finds methods through `__class__`, and would inline the original's forward.
-        return type(self if torch._guards.TracingContext.try_get() else self._twin_original)
+        return type(self if TracingContext.try_get() else self._twin_original)
 
     @__class__.setter
     def __class__(self, kind: type) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code
-from thunder_amp._memory import strided_zeros
+from thunder_amp._torch.storage import strided_zeros
 
 aten = torch.ops.aten
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
+from thunder_amp._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 
@@ -51,7 +52,7 @@ def _shorten_views(ops: list[Op]) -> list[Op]:
 
 def _functional_twin(op: Op) -> Any:
     """The operator that returns what `op` writes into its first argument, if it returns just that."""
-    if not isinstance(op.target, torch._ops.OpOverload) or op.keep or len(op.mutates) != 1:
+    if not isinstance(op.target, OpOverload) or op.keep or len(op.mutates) != 1:
         return None
     name, first = op.target.overloadpacket.__name__, op.args[0]
     if not isinstance(first, Value) or not first.meta.dense:

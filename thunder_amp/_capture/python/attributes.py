@@ -13,6 +13,8 @@ from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
 from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class
+from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.tracing import FakeTensor
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _FUNCTIONS_OF = {staticmethod: ("__func__",), classmethod: ("__func__",), property: ("fget", "fset", "fdel")}
@@ -219,14 +221,14 @@ class Attributes:
         raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
 
     def _of_tensor(self, tensor: torch.Tensor, name: str) -> Any:
-        is_fake = isinstance(tensor, torch._subclasses.FakeTensor) and self._guards.source(tensor) is None
+        is_fake = isinstance(tensor, FakeTensor) and self._guards.source(tensor) is None
         kind = torch.Tensor if is_fake else type(tensor)
         if name == "__class__":
             return kind
         found = find(kind, name)[0]
         if (source := self._guards.source(tensor)) is not None:
             if name == "grad":
-                with torch._C.DisableTorchFunction():
+                with no_function_modes():
                     return self._guards.read(f"{source.variable}.grad", tensor.grad, f"{source.path}.grad")
             if found is MISSING or is_interpreted(found) or is_interpreted(getattr(found, "fget", None)):
                 return self.get_plainly(tensor, name)

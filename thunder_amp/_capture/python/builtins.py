@@ -29,6 +29,7 @@ from thunder_amp._capture.python.opcodes import ARITHMETIC
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._state import plain_tensors
+from thunder_amp._torch.tracing import FakeTensor
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
 _CONVERSIONS: dict[Any, str] = {
@@ -211,7 +212,7 @@ class Builtins:
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
             return type(*args, **kwargs)
-        if type(args[0]) is torch._subclasses.FakeTensor and self._guards.source(args[0]) is None:
+        if type(args[0]) is FakeTensor and self._guards.source(args[0]) is None:
             return torch.Tensor
         return NUMBER_TYPES.get(type(args[0]), type(args[0]))
 

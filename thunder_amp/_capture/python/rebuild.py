@@ -12,6 +12,7 @@ from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import CONTAINERS, Guards, base_container
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._torch.tracing import FakeTensor
 
 _RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -87,7 +88,7 @@ class Builder:
 
     def _holds_tensors(self, value: Any) -> bool:
         state = getattr(value, "__dict__", None) if not isinstance(value, (type, types.ModuleType)) else None
-        return isinstance(state, dict) and any(isinstance(x, torch._subclasses.FakeTensor) for x in state.values())
+        return isinstance(state, dict) and any(isinstance(x, FakeTensor) for x in state.values())
 
     def _container(self, value: Any) -> str:
         kind, base = type(value), base_container(value)

@@ -1,4 +1,4 @@
-"""Lookasides for the parts of torch that are no tensor ops: modules, autograd Functions, checkpoints, global state."""
+"""Lookasides for the parts of torch that are no tensor ops: modules and global state."""
 
 import contextlib
 import functools
@@ -11,20 +11,19 @@ import torch
 import torch.distributed
 import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
-from torch.utils._pytree import tree_map_only
 
 from thunder_amp._capture.python import settings
 from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.native import home, is_interpreted, within
-from thunder_amp._capture.tensors.checkpoint import checkpoint
 from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES, plain_tensors
+from thunder_amp._torch.tracing import is_all_true
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
@@ -66,15 +65,12 @@ class TorchApi:
             torch.nn.Module._wrapped_call_impl: self._call_module,
             torch.nn.Module._call_impl: self._call_module,
             torch.nn.Module.__getattr__: machine.attributes.member,
-            # Where `apply` is a built-in, `find` knows it by its name.
-            getattr(torch.autograd.Function.apply, "__func__", self._apply): self._apply,
-            torch.utils.checkpoint.checkpoint: self._checkpoint,
             torch.compiler.is_compiling: lambda: True,
             traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
             threading.Thread.start: functools.partial(self._refuse, "Starting a thread"),
-            torch._is_all_true: self._all_true,
+            is_all_true: self._all_true,
             torch.Generator: self._generator,
             **settings.lookasides(machine),
             torch.Generator.manual_seed: lambda generator, seed: self._in_order(
@@ -117,14 +113,9 @@ class TorchApi:
                 return self._distributed(fn, module)
             if within(module, HIGHER_ORDER):
                 return functools.partial(self._higher_order, fn)
-            if within(module, ("torch._functorch", "torch.func")) and not is_interpreted(fn):
-                return functools.partial(self._transform, fn)
             if args and issubclass(type(args[0]), torch.nn.Module) and is_method(fn.__code__) and is_interpreted(fn):
                 return self._method(fn, args[0])
         elif type(fn) is types.BuiltinFunctionType:
-            owner = fn.__self__
-            if fn.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-                return functools.partial(self._apply, owner)
             if fn.__name__.startswith("_get_") and not args and getattr(fn, "__module__", None) == "torch._C":
                 return functools.partial(self._setting, fn)
         return None
@@ -141,22 +132,12 @@ class TorchApi:
         value, source = getattr(obj, attribute), self._guards.source(obj)
         return value if source is None else self._guards.read(f"{source.variable}.{attribute}", value, source.path)
 
-    def _transform(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        """`vmap`, `grad` and their like, or a function that they made. They must wrap fakes, never real tensors."""
-        if fn.__closure__ and self._guards.source(fn) is not None:  # made outside, so what it wraps needs guards
-            return self._machine.interpret(fn, args, kwargs)
-        self._guards.escape((args, kwargs))
-        if not fn.__closure__:
-            args = tuple(self._machine.callback(arg) if callable(arg) else arg for arg in args)
-        args, kwargs = tree_map_only(torch.Tensor, self._recorder.fake, (args, kwargs))
-        return fn(*args, **kwargs)
-
     def _path_of(self, module: torch.nn.Module) -> str:
         if module not in self.paths and (source := self._guards.source(module)) is not None:
             self.paths.add(module, source.path)
         return self.paths.of(module, self.modules[-1][0] if self.modules else "")
 
-    def _inside(self, modules: list[tuple[str, type]], fn: Callable[..., Any]) -> Callable[..., Any]:
+    def inside(self, modules: list[tuple[str, type]], fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as a part of these modules' code, even when the backward calls it."""
         modules = list(modules)
 
@@ -175,7 +156,7 @@ class TorchApi:
         if module not in self.paths or (self.modules and self.modules[-1][0] == path):
             return None
         modules = [*self.modules, (path, type(module))]
-        return self._inside(modules, lambda *args, **kwargs: self._machine.interpret(fn, args, kwargs))
+        return self.inside(modules, lambda *args, **kwargs: self._machine.interpret(fn, args, kwargs))
 
     def _has_hooks(self, module: torch.nn.Module, kinds: tuple[str, ...]) -> bool:
         guards, namespace = self._guards, self._machine.attributes.namespace(module) or {}
@@ -216,23 +197,6 @@ class TorchApi:
         finally:
             self.modules.pop()
 
-    def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Torch's autograd applies a twin of the Function whose methods are interpreted."""
-        methods = {}
-        for name in ("forward", "setup_context", "backward", "vjp"):
-            method = self._machine.attributes.get(function, name)
-            if method is not getattr(torch.autograd.Function, name):
-                interpreted = self._inside(self.modules, self._machine.callback(method))
-                methods[name] = staticmethod(functools.wraps(method)(interpreted))
-        twin: Any = type(function)(function.__name__, (torch.autograd.Function,), methods)
-        return twin.apply(*map(self._recorder.fake, args), **{key: self._recorder.fake(x) for key, x in kwargs.items()})
-
-    def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = self._inside(self.modules, self._machine.callback(function))
-        if "context_fn" in kwargs:
-            kwargs["context_fn"] = self._machine.callback(kwargs["context_fn"])
-        return checkpoint(self._recorder, run, *args, **kwargs)
-
     def _in_order(self, fn: Callable[..., Any], result: Any, *args: Any) -> Any:
         """A call that matters to the random ops around it becomes a line of the trace."""
         self._guards.escape(args, pin=True)
@@ -243,7 +207,7 @@ class TorchApi:
         """A distribution only asks in order to raise, so its check becomes a line of the trace."""
         stack = self._machine.frames.stack
         if not stack or stack[-1].globals.get("__name__") != "torch.distributions.distribution":
-            return torch._is_all_true(valid)
+            return is_all_true(valid)
         owners = (type(x) for frame in reversed(stack) for x in frame.localsplus[:1])
         name = next((x.__name__ for x in owners if issubclass(x, torch.distributions.Distribution)), "a distribution")
         message = f"{self._machine.site()}: a parameter or a value is outside the range that {name} allows"

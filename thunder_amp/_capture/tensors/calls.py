@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors import opaque, reentrant, special
+from thunder_amp._capture.tensors.host import Host
 from thunder_amp._capture.tensors.overrides import (
     autocast_devices,
     is_overridable,
@@ -27,13 +27,21 @@ from thunder_amp._ir import CastReason, Number, Op, Rule, Site, Value, leaves, m
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES, AutocastState
+from thunder_amp._torch.autograd import is_functorch_wrapper, next_node_number, running_node
+from thunder_amp._torch.dispatch import (
+    DispatchKey,
+    TorchDispatchMode,
+    is_any_autocast_enabled,
+    is_key_included,
+    no_autocast,
+)
 
 # Without autocast: the casts that a call makes (from, to), and the dtypes of its results. None if it raises.
 _Baseline = tuple[Counter[tuple[torch.dtype, torch.dtype]], list[torch.dtype]] | None
-Place = tuple[str | None, int | None, str]  # a file, a line, and the name of a call on it
+CallSite = tuple[str | None, int | None, str]  # a file, a line, and the name of a call on it
 # What ops on fake tensors raise, for bad arguments as well as for good ones that they cannot follow.
 _FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
-_PYTHON_KERNELS = torch._C.DispatchKey.PythonDispatcher
+_PYTHON_KERNELS = DispatchKey.PythonDispatcher
 
 
 def call_name(fn: Callable[..., Any]) -> str:
@@ -43,7 +51,7 @@ def call_name(fn: Callable[..., Any]) -> str:
     return re.sub(r"\W", "_", name.strip("_") if name.startswith("__") else name)
 
 
-def place(site: Site, call: str) -> Place:
+def call_site(site: Site, call: str) -> CallSite:
     return site.filename, site.line, call
 
 
@@ -76,11 +84,11 @@ def _recordable() -> Iterator[None]:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, host: special.Host, policy: Policy | None) -> None:
+    def __init__(self, recorder: Recorder, host: Host, policy: Policy | None) -> None:
         super().__init__()
         self.recorder, self.host, self.policy = recorder, host, policy
         self.in_backward = False
-        self.opaque_at: set[Place] = set()  # calls whose backward fakes could not follow
+        self.opaque_at: set[CallSite] = set()  # calls whose backward fakes could not follow
         self._current: Site | None = None
         self._baselines: dict[Hashable, _Baseline] = {}
         self._sites: list[tuple[int, Site]] = []  # by the number of the first autograd node that the call made
@@ -89,7 +97,7 @@ class Calls(TorchFunctionMode):
     def site(self) -> Site:
         if self._current is not None:
             return self._current
-        if self.in_backward and (node := torch._C._current_autograd_node()) is not None:
+        if self.in_backward and (node := running_node()) is not None:
             return self.site_of(node) or self.host.site()
         return self.host.site()
 
@@ -112,11 +120,11 @@ class Calls(TorchFunctionMode):
 
     def _record(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         site = replace(self.site() if self.in_backward else self.host.site(), call=call_name(fn))
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = next_node_number()
         named = map_leaves(self.recorder.name_of, ([x for x in args if _is_plain(x)], _plain_items(kwargs)))
         cache_enabled = torch.is_autocast_cache_enabled()
         self._current, result = site, None
-        self.recorder.autocast = AutocastState.read() if torch._C._is_any_autocast_enabled() else None
+        self.recorder.autocast = AutocastState.read() if is_any_autocast_enabled() else None
         try:
             with self.recorder.collecting() as ops, _recordable():
                 override = self._override(fn, args, kwargs)
@@ -146,7 +154,7 @@ class Calls(TorchFunctionMode):
         return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
     def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        has_failed = self.opaque_at and place(self.host.site(), call_name(fn)) in self.opaque_at
+        has_failed = self.opaque_at and call_site(self.host.site(), call_name(fn)) in self.opaque_at
         if has_failed or (opaque.always(fn) and self.recorder.fakes.have_values):
             return self._opaque(fn, args, kwargs)
         try:
@@ -156,10 +164,10 @@ class Calls(TorchFunctionMode):
         except _FAILURES as error:
             self.recorder.ops.clear()
             if "at::autocast::prioritize" in str(error):  # eager cannot join float16 tensors in a bfloat16 region
-                with torch._C._DisableAutocast():
+                with no_autocast():
                     return fn(*args, **kwargs)
             # Python composites may round otherwise than eager's, so they are the second choice.
-            if self.recorder.fakes.symbols and not torch._C._dispatch_tls_is_dispatch_key_included(_PYTHON_KERNELS):
+            if self.recorder.fakes.symbols and not is_key_included(_PYTHON_KERNELS):
                 with self.recorder.fakes.python_kernels():
                     return self._run(fn, args, kwargs)
             return self._opaque(fn, args, kwargs, error)
@@ -220,7 +228,9 @@ class Calls(TorchFunctionMode):
                 op.reason = CastReason(f"{who} runs {site.call} in {str(key[1]).removeprefix('torch.')}", cache_enabled)
         if not affected:
             return site
-        return replace(site, rule=Rule.OVERRIDE, override=override.key) if override else replace(site, rule=Rule.POLICY)
+        return (
+            replace(site, rule=Rule.OVERRIDE, override=override.key) if override else replace(site, rule=Rule.AUTOCAST)
+        )
 
     def _baseline(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Baseline:
         described = [
@@ -249,9 +259,7 @@ def _is_plain(tree: Any) -> bool:
     """Whether an argument is worth showing in the printed call."""
     shown = (torch.Tensor, int, float, str, torch.dtype, torch.device, torch.SymInt, type(None), Value, Number)
     return all(
-        isinstance(x, shown)
-        and not (isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x))
-        for x in leaves(tree)
+        isinstance(x, shown) and not (isinstance(x, torch.Tensor) and is_functorch_wrapper(x)) for x in leaves(tree)
     )
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
+from thunder_amp._torch.dispatch import OpOverload
+
 aten = torch.ops.aten
 
 _NORMS = {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm}
 _NORMS |= {aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training}
 
 
-def corrected(operator: torch._ops.OpOverload, args: Sequence[Any], result: Any) -> Any:
+def corrected(operator: OpOverload, args: Sequence[Any], result: Any) -> Any:
     """The fake `result` of an operator, with the dtypes that it really has."""
     packet = operator.overloadpacket
     if packet in _NORMS and args[0].is_cpu and args[0].dtype in (torch.bfloat16, torch.float16):

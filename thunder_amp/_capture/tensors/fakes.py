@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import LocalSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, TensorMeta, Value
 from thunder_amp._state import plain_tensors
+from thunder_amp._torch.autograd import DelayedError
+from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
+from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource
 
 # For the path of a tensor or of an int, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
@@ -59,12 +59,12 @@ class Fakes:
 
     def python_kernels(self) -> contextlib.AbstractContextManager[Any]:
         """Some of torch's C++ kernels cannot take symbolic sizes; their Python twins can."""
-        return enable_python_dispatcher() if self.symbols else contextlib.nullcontext()
+        return python_dispatcher() if self.symbols else contextlib.nullcontext()
 
     @property
     def have_values(self) -> bool:
         """Whether the caller's own tensors are real, and not fake or meta ones in their turn."""
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             return not any(x.real.is_meta or isinstance(x.real, FakeTensor) for x in self.inputs.values())
 
     def owns(self, value: Any) -> bool:
@@ -125,7 +125,7 @@ class Fakes:
             with self.mode, self.python_kernels(), torch.enable_grad():
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).requires_grad_(requires_grad)
                 if not is_leaf:  # unlike a leaf, it may be written into
-                    fake = torch._C._functions.DelayedError("stands for the caller's graph", 1)(fake)
+                    fake = DelayedError("stands for the caller's graph", 1)(fake)
                 edge = torch.autograd.graph.get_gradient_edge(fake) if requires_grad else None
             value = Value(name, TensorMeta.of(fake), requires_grad=requires_grad)
             self.inputs[id(real)] = Input(real, fake, value, path, edge, fake.grad_fn)
@@ -155,7 +155,7 @@ def _check_plain(tensor: torch.Tensor, path: str) -> None:
             "model.layers[i] = thunder_amp.jit(model.layers[i])."
         )
     overrides = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
-        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        kind.__torch_function__ is not NO_TORCH_FUNCTION
         and kind.__torch_function__.__func__ is not torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
     )
     if overrides and kind is not FakeTensor:

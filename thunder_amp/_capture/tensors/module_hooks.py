@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook
 
-from thunder_amp._capture.tensors.special import Host
+from thunder_amp._capture.tensors.host import Host
 
 Grads = Sequence[torch.Tensor | None]
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Handle, Site, TensorMeta
-from thunder_amp._memory import shares_memory, strided_zeros
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
+from thunder_amp._torch import pytree
+from thunder_amp._torch.storage import shares_memory, strided_zeros
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -32,7 +32,7 @@ def always(fn: Callable[..., Any]) -> bool:
 
 
 @dataclass
-class _Call:
+class _OpaqueCall:
     fn: Callable[..., Any]
     constants: list[Any]  # the flat arguments, with None for the tensors
     slots: list[int]
@@ -92,7 +92,9 @@ def _empty(recorder: Recorder, metas: Sequence[TensorMeta]) -> list[torch.Tensor
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, call: _Call, differentiable: list[bool], *fakes: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, recorder: Recorder, call: _OpaqueCall, differentiable: list[bool], *fakes: torch.Tensor
+    ) -> Any:
         outputs = _empty(recorder, call.results)
         ctx.recorder, ctx.call, ctx.tape, ctx.fakes = recorder, call, Handle(recorder.names.numbered("tape")), fakes
         ctx.name = recorder.names.like(f"opaque_{call.site.call}")
@@ -154,7 +156,7 @@ def record(
             samples = [_sample(recorder, x) for x in fakes]
         except GuardOnDataDependentSymNode:
             raise value_dependent from cause
-        call = _Call(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
+        call = _OpaqueCall(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
         versions = [x._version for x in samples]
         try:
             _, result = call.evaluate(samples)

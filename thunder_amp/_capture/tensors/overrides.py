@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.tensors.recorder import storage_of
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._policy import Override
 from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES
+from thunder_amp._torch.dispatch import no_autocast
+from thunder_amp._torch.storage import storage_of
 
 Run = Callable[[Sequence[Any], dict[str, Any]], Any]
 
@@ -76,7 +77,7 @@ def run_overridden(
             copies[id(x)] = x.to(override.dtype)
         return copies[id(x)]
 
-    with torch._C._DisableAutocast():
+    with no_autocast():
         result = run(substitute(cast, args), substitute(cast, kwargs))
     if any(copy._version for copy in copies.values() if not copy.is_inference()):
         raise refusal_to_write(override)

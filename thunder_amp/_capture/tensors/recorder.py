@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._capture.tensors.fakes import Fakes, Input
@@ -13,6 +12,9 @@ from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
 from thunder_amp._state import AutocastState
+from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
+from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
+from thunder_amp._torch.storage import storage_of
 
 aten = torch.ops.aten
 
@@ -22,11 +24,7 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, a
 _AS_VIEW = {aten.squeeze_, aten.unsqueeze_, aten.t_, aten.transpose_, aten.as_strided_, aten.detach_}
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
-
-
-def written_by(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if operator in _BATCH_NORMS:
         written = args[3:5] if args[5] else []
     else:
@@ -38,7 +36,7 @@ def written_by(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dic
     return [x for x in leaves(written) if isinstance(x, torch.Tensor)]
 
 
-def _is_cast(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+def _is_cast(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
     if operator is not aten._to_copy.default or not isinstance(args[0], torch.Tensor):
         return False
     same_layout = kwargs.get("memory_format") in (None, torch.preserve_format) and not kwargs.get("pin_memory")
@@ -66,7 +64,7 @@ class Recorder(TorchDispatchMode):
         """The stand-in for a real tensor; any other value as it is."""
         if not isinstance(value, torch.Tensor) or self.fakes.owns(value):
             return value
-        if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        if is_functorch_wrapper(value):
             return value
         source = self._input_for(value)
         self._values.setdefault(id(source.fake), (source.fake, source.value))
@@ -76,8 +74,8 @@ class Recorder(TorchDispatchMode):
         """What stands for `value` in the trace."""
         if not isinstance(value, torch.Tensor):
             return Number.of(value)
-        while torch._C._functorch.is_functorch_wrapped_tensor(value):  # inside vmap or grad
-            value = torch._C._functorch.get_unwrapped(value)
+        while is_functorch_wrapper(value):  # inside vmap or grad
+            value = unwrap_functorch(value)
         fake = self.fake(value)
         if id(fake) not in self._values:
             raise UnsupportedError(f"A tensor was made in a way that torch's dispatcher does not show. {USE_DYNAMO}")
@@ -101,7 +99,7 @@ class Recorder(TorchDispatchMode):
 
     def emit(self, target: Callable[..., Any], args: Sequence[Any], output: Any, **more: Any) -> None:
         """Record a call of something other than an operator."""
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             self.ops.append(Op.call(target, map_leaves(self.name_of, args), output, site=self.site(), **more))
 
     @contextlib.contextmanager
@@ -113,15 +111,13 @@ class Recorder(TorchDispatchMode):
         finally:
             self.ops = outer
 
-    def __torch_dispatch__(
-        self, operator: torch._ops.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        with torch._C.DisableTorchFunction():
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with no_function_modes():
             if operator.namespace in _BOOKKEEPING:
                 return operator(*args, **(kwargs or {}))
             return self._record(operator, args, kwargs or {})
 
-    def _record(self, operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _record(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator is aten.lift_fresh.default and not self.fakes.owns(args[0]):  # torch.tensor([...])
             result = operator(args[0])
             self.ops.append(
@@ -177,7 +173,7 @@ class Recorder(TorchDispatchMode):
                 arguments = source.value, f"{self.site()}: as_strided is given an offset into {source.path}"
                 self.ops.append(Op.call(check_no_offset, arguments, None, site=self.site(), keep=True))
 
-    def _refuse_reshaped_inputs(self, operator: torch._ops.OpOverload, written: list[torch.Tensor]) -> None:
+    def _refuse_reshaped_inputs(self, operator: OpOverload, written: list[torch.Tensor]) -> None:
         for source in self.fakes.inputs.values():
             if any(x is source.fake for x in written):
                 raise UnsupportedError(f"{operator} changes the shape of {source.path} in place. {USE_DYNAMO}")

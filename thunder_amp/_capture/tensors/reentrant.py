@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._library.simple_registry import singleton
 
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, Site, leaves
 from thunder_amp._state import AutocastState
+from thunder_amp._torch.dispatch import DispatchKey, OpOverload, operator_registry
 
 aten = torch.ops.aten
 
@@ -29,13 +29,13 @@ def hides_casts(op: Op) -> bool:
 class UnderAutocast:
     """A custom operator with no autocast rule: its body runs in the region that it was called in."""
 
-    operator: torch._ops.OpOverload
+    operator: OpOverload
     autocast: AutocastState
     site: Site
     dtypes: list[torch.dtype] | None = None  # of its results, once its fake implementation has given them
 
     @classmethod
-    def wrap(cls, operator: torch._ops.OpOverload, autocast: AutocastState | None, site: Callable[[], Site]) -> Any:
+    def wrap(cls, operator: OpOverload, autocast: AutocastState | None, site: Callable[[], Site]) -> Any:
         """`operator` as a trace must call it."""
         if autocast is None or operator.namespace in ("aten", "prims"):
             return operator
@@ -49,7 +49,7 @@ class UnderAutocast:
     def on_fakes(self, *args: Any, **kwargs: Any) -> Any:
         result = self.operator(*args, **kwargs)
         # Fake mode calls a fake implementation with autocast off, which matters if that too is made of torch's ops.
-        kernel = singleton.find(self.operator.name()).fake_impl.kernel
+        kernel = operator_registry.find(self.operator.name()).fake_impl.kernel
         with contextlib.suppress(RuntimeError, AttributeError), self.autocast.applied():  # it may need fake mode's help
             if kernel is not None and _dtypes(in_region := kernel(*args, **kwargs)) != _dtypes(result):
                 result = in_region
@@ -71,6 +71,6 @@ def _dtypes(result: Any) -> list[torch.dtype]:
     return [x.dtype for x in leaves(result) if isinstance(x, torch.Tensor)]
 
 
-def _has_rule(operator: torch._ops.OpOverload, device: str) -> bool:
-    key = getattr(torch._C.DispatchKey, f"Autocast{device.upper()}", None)
+def _has_rule(operator: OpOverload, device: str) -> bool:
+    key = getattr(DispatchKey, f"Autocast{device.upper()}", None)
     return key is not None and operator.has_kernel_for_dispatch_key(key)

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.source import LocalSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from thunder_amp._cache import for_reading, is_out_of_memory, may_be_watched
 from thunder_amp._compiling import compiling
+from thunder_amp._fusion.backend import Backend, Kernel
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
-from thunder_amp.executors._backend import Backend, Kernel
+from thunder_amp._torch.tracing import FakeTensorMode, LocalSource
 
 _MOST_REMEMBERED = 1024
 

@@ -15,8 +15,8 @@ from thunder.core.trace import TraceCtx, tracectx
 from thunder.core.utils import ProxyDict
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_map
 
+from thunder_amp._torch.pytree import tree_map
 from thunder_amp.executors.nvfuser._lower import Step
 from thunder_amp.executors.nvfuser._sizes import is_symbolic
 

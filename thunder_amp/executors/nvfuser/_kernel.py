@@ -10,8 +10,9 @@ from thunder.core.prims import PrimIDs
 from torch import Tensor
 
 from thunder_amp._ir import leaves
+from thunder_amp._torch.storage import shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
-from thunder_amp.executors.nvfuser._lower import Step, lower, shares_memory
+from thunder_amp.executors.nvfuser._lower import Step, lower
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
@@ -53,10 +54,10 @@ class Kernel:
             return results
 
         # Where a result needs no arithmetic, nvFuser returns a view of an input or of another result.
-        seen = {tensor.untyped_storage()._cdata for tensor in tensors}
+        seen = {storage_of(tensor) for tensor in tensors}
         conform = self._is_static
         for i, strides in enumerate(self._strides(args)):
-            storage = results[i].untyped_storage()._cdata
+            storage = storage_of(results[i])
             if storage in seen or results[i].stride() != strides:
                 results[i], conform = _with_strides(results[i], strides, copy=storage in seen), False
             seen.add(storage)

@@ -4,11 +4,11 @@ from collections import Counter
 
 from thunder.core.symbol import Symbol
 
+from thunder_amp._fusion.fusible import PRODUCTS
+from thunder_amp._fusion.partition import Group, Select, partition
+from thunder_amp._fusion.region import Body, Region
+from thunder_amp._fusion.registry import thunder_executor
 from thunder_amp._ir import Number, Op, Trace, Value, eliminate_dead_code
-from thunder_amp.executors._partition import Group, Select, partition
-from thunder_amp.executors._region import Body, Region
-from thunder_amp.executors._selection import thunder_executor
-from thunder_amp.executors.inductor import PRODUCTS
 
 
 def _worth_a_kernel(group: Group) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
+from thunder_amp._torch.tracing import PythonPrinter
 from thunder_amp.executors.nvfuser._prims import Unsupported
 
 

@@ -4,6 +4,8 @@ import torch
 
 aten = torch.ops.aten
 
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+
 # Besides the pointwise ops. Large matrix products, attention, random ops and ops that check indices stay with torch.
 FUSIBLE = {
     *(aten.view, aten.reshape, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand, aten.alias),

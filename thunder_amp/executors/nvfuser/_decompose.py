@@ -13,9 +13,9 @@ import torch
 import torch._refs.nn.functional  # importing registers decompositions
 import torch._refs.special
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
+from thunder_amp._torch.decompositions import decomposition_table
+from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp.executors.nvfuser._prims import Unsupported
 
 aten, prims = torch.ops.aten, torch.ops.prims

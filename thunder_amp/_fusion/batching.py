@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from thunder_amp._cache.casting import cast_together
+from thunder_amp._fusion.partition import Select
 from thunder_amp._ir import Op, Storages, Trace
-from thunder_amp.executors._partition import Select
 
 # A bucket's sources all live until its launch, so this is the most that batching adds to the memory in use.
 BUCKET_BYTES = 32 << 20

@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from thunder.core.prims import PrimIDs
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_autocast, python_dispatcher
+from thunder_amp._torch.pytree import tree_leaves
+from thunder_amp._torch.storage import shares_memory
+from thunder_amp._torch.tracing import FakeTensorMode, detect_fake_mode
 from thunder_amp.executors.nvfuser._decompose import decomposition
 from thunder_amp.executors.nvfuser._prims import RULES, Unsupported
 
@@ -37,10 +35,6 @@ class Step:
 
     def reads(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))
-
-
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
 def _check(tensor: Tensor) -> None:
@@ -108,7 +102,7 @@ def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Step], An
     """The prims that `fn(*inputs)` runs, and its result."""
     fake_mode = detect_fake_mode(list(inputs)) or FakeTensorMode()
     lowering = _Lowering(inputs)
-    with torch.no_grad(), torch._C._DisableAutocast(), fake_mode, enable_python_dispatcher(), lowering:
+    with torch.no_grad(), no_autocast(), fake_mode, python_dispatcher(), lowering:
         result = fn(*inputs)
     return lowering.steps, result
 

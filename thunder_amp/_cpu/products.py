@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from thunder_amp._cache import CachedCasts, Layout
+from thunder_amp._cpu import kernels
 from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code
-from thunder_amp.executors import _cpu_kernels as kernels
 
 aten = torch.ops.aten
 

@@ -13,15 +13,16 @@ from thunder.core.devices import to_device
 from thunder.core.dtypes import to_dtype
 from thunder.core.prims import PrimIDs
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common import canonicalize_dim
+
+from thunder_amp._torch.decompositions import canonicalize_dim
+from thunder_amp._torch.dispatch import OpOverload
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 # The prim, its arguments and its keyword arguments.
-Call = tuple[PrimIDs, tuple[Any, ...], dict[str, Any]]
+PrimCall = tuple[PrimIDs, tuple[Any, ...], dict[str, Any]]
 # Takes the operator's result, then the operator's own arguments.
-Rule = Callable[..., Call]
+Translation = Callable[..., PrimCall]
 
 
 class Unsupported(Exception):
@@ -35,12 +36,12 @@ _SAME_ARGUMENTS = """
 """.split()
 
 
-def _same(prim: PrimIDs) -> Rule:
+def _same(prim: PrimIDs) -> Translation:
     return lambda out, *args: (prim, args, {})
 
 
-def _floating(prim: PrimIDs) -> Rule:
-    def rule(out: Tensor, *args: Any) -> Call:
+def _floating(prim: PrimIDs) -> Translation:
+    def rule(out: Tensor, *args: Any) -> PrimCall:
         if not out.is_floating_point():
             raise Unsupported("on integers, eager has its own answers for a zero divisor and a negative exponent")
         return prim, args, {}
@@ -48,36 +49,36 @@ def _floating(prim: PrimIDs) -> Rule:
     return rule
 
 
-def _rounding(prim: PrimIDs) -> Rule:
+def _rounding(prim: PrimIDs) -> Translation:
     return lambda out, a: (prim, (a,), {}) if a.is_floating_point() else _identity(out, a)  # CUDA has no ceil(int)
 
 
-def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> Call:
+def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> PrimCall:
     return PrimIDs.CONVERT_ELEMENT_TYPE, (a, to_dtype(dtype)), {}
 
 
-def _identity(out: Tensor, a: Tensor, *args: Any, **kwargs: Any) -> Call:
+def _identity(out: Tensor, a: Tensor, *args: Any, **kwargs: Any) -> PrimCall:
     return PrimIDs.SHALLOW_COPY, (a,), {}  # inside a kernel a value has no layout, and no storage to share
 
 
-def _reshape(out: Tensor, a: Tensor, *args: Any) -> Call:
+def _reshape(out: Tensor, a: Tensor, *args: Any) -> PrimCall:
     return PrimIDs.RESHAPE, (a, list(out.shape)), {}
 
 
-def _reduction(prim: PrimIDs) -> Rule:
-    def rule(out: Tensor, a: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None = None) -> Call:
+def _reduction(prim: PrimIDs) -> Translation:
+    def rule(out: Tensor, a: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None = None) -> PrimCall:
         return (prim, (a, list(dims)), {}) if dims else _identity(out, a)
 
     return rule
 
 
-def _variance(out: Tensor, a: Tensor, dims: Sequence[int], correction: float | None = 1, **kwargs: Any) -> Call:
+def _variance(out: Tensor, a: Tensor, dims: Sequence[int], correction: float | None = 1, **kwargs: Any) -> PrimCall:
     if not dims or correction not in (0, 1):
         raise Unsupported("variance of a scalar, or with an unusual correction")
     return PrimIDs.VAR, (a, list(dims)), {"correction": int(correction)}
 
 
-def _slice(out: Tensor, a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Call:
+def _slice(out: Tensor, a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> PrimCall:
     if step != 1:
         raise Unsupported("a slice with a step")
     dim = canonicalize_dim(a.ndim, dim)
@@ -87,7 +88,7 @@ def _slice(out: Tensor, a: Tensor, dim: int = 0, start: Any = None, end: Any = N
     return PrimIDs.SLICE, (a, starts, [s + n for s, n in zip(starts, out.shape, strict=True)], [1] * a.ndim), {}
 
 
-def _pad(out: Tensor, a: Tensor, widths: Sequence[int], value: Any = 0) -> Call:
+def _pad(out: Tensor, a: Tensor, widths: Sequence[int], value: Any = 0) -> PrimCall:
     last_first = [(*widths[i : i + 2], 0) for i in range(0, len(widths), 2)]
     if not all(isinstance(width, int) for width in widths):
         raise Unsupported("padding of a symbolic width")
@@ -100,16 +101,16 @@ def _as_element(value: Any, like: Tensor) -> Any:
     return float(value) if like.is_floating_point() else bool(value) if like.dtype == torch.bool else int(value)
 
 
-def _full(out: Tensor, value: Any) -> Call:
+def _full(out: Tensor, value: Any) -> PrimCall:
     return PrimIDs.FULL, (list(out.shape), _as_element(value, out)), {}
 
 
-def _iota(out: Tensor, length: int, *, start: int, step: int, **kwargs: Any) -> Call:
+def _iota(out: Tensor, length: int, *, start: int, step: int, **kwargs: Any) -> PrimCall:
     placement = {"device": to_device(out.device), "dtype": to_dtype(out.dtype)}
     return PrimIDs.IOTA, (length,), {"start": start, "step": step, **placement}
 
 
-RULES: dict[OpOverload, Rule] = {
+RULES: dict[OpOverload, Translation] = {
     **{getattr(prims, name).default: _same(PrimIDs[name.upper()]) for name in _SAME_ARGUMENTS},
     prims.div.default: _floating(PrimIDs.DIV),
     prims.fmod.default: _floating(PrimIDs.FMOD),

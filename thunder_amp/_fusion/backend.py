@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from thunder_amp._torch.dispatch import OpOverload
+
 Kernel = Callable[..., Sequence[torch.Tensor]]
 
 
@@ -18,7 +20,13 @@ class Backend(Protocol):
     def unavailable(self, device_type: str) -> str | None:
         """Why it cannot serve this device type, or None if it can."""
 
-    def supports(self, op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def is_broken(self) -> bool:
+        """Whether the user installed it and it does not load, which deserves a warning when another takes over."""
+
+    def serves(self, device_type: str) -> bool:
+        """Whether it is meant for this device type at all."""
+
+    def supports(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether it can fuse this op. The tensors are fake, and a cast is `aten._to_copy(x, dtype=...)`."""
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from thunder_amp._fusion.backend import Backend
 from thunder_amp._ir import Op, Storages, Trace, Value
-from thunder_amp.executors._backend import Backend
 
 Select = Callable[[Op], Backend | None]
 

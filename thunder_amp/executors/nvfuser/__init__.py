@@ -15,10 +15,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from thunder_amp._fusion.fusible import FUSIBLE
 from thunder_amp._patches import versions
-from thunder_amp.executors._fusible import FUSIBLE
+from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.pytree import tree_leaves
 from thunder_amp.executors.nvfuser._kernel import Kernel
 from thunder_amp.executors.nvfuser._lower import can_lower
 
@@ -44,7 +45,13 @@ class NvFuser:
             return "torch sees no CUDA device"
         return _import_failure()
 
-    def supports(self, op: torch._ops.OpOverload, args: tuple, kwargs: dict) -> bool:
+    def is_broken(self) -> bool:
+        return is_installed()  # asked only once it has proved unavailable
+
+    def serves(self, device_type: str) -> bool:
+        return device_type == "cuda"
+
+    def supports(self, op: OpOverload, args: tuple, kwargs: dict) -> bool:
         if op.overloadpacket not in _FUSIBLE and torch.Tag.pointwise not in op.tags:
             return False
         devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}

@@ -1,0 +1,182 @@
+"""Puts a Capture together once the function has returned: its results, its backward and its epilogue."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from thunder_amp._capture import ending
+from thunder_amp._capture.python.builtins import Builtins
+from thunder_amp._capture.python.effects import Effect
+from thunder_amp._capture.python.guards import Guards
+from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.rebuild import Builder
+from thunder_amp._capture.python.torch_api import TorchApi
+from thunder_amp._capture.result import Capture
+from thunder_amp._capture.tensors.calls import Calls
+from thunder_amp._capture.tensors.fakes import Fakes, Input
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, leaves
+from thunder_amp._torch.dispatch import no_function_modes
+
+
+class Session(Protocol):
+    """What the assembly needs of the capture that ran the function."""
+
+    names: Names
+    fakes: Fakes
+    recorder: Recorder
+    calls: Calls
+    guards: Guards
+    machine: Machine
+    builtins: Builtins
+    torch_api: TorchApi
+    unguarded: dict[str, None]
+
+    def recording(self) -> contextlib.AbstractContextManager[None]: ...
+    def raise_failure(self) -> None: ...
+
+
+def _invoke(fn: Callable[..., Any], *args: Any) -> None:
+    fn(*args)
+
+
+class Assembly:
+    def __init__(self, session: Session) -> None:
+        self.session, self.names, self.fakes, self.recorder = session, session.names, session.fakes, session.recorder
+        self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
+        self.outputs = ending.Outputs(self.recorder, self._variable_of)
+        self.differentiating: Site | None = None  # the call whose backward is being recorded
+        self._late: list[tuple[Handle, Callable[[], str]]] = []
+        self._late_builder = Builder(self.guards, self.machine.created, self.outputs.detached_code, "held")
+
+    def for_backward(self, value: Any) -> Handle:
+        return self._add_late(lambda: self._late_builder.build(value))
+
+    def _add_late(self, code: Callable[[], str]) -> Handle:
+        self._late.append((Handle(self.names.numbered("late")), code))
+        return self._late[-1][0]
+
+    def _variable_of(self, source: Input) -> str:
+        return self.guards.adopt(source.real, source.path).variable
+
+    def _replay_in_backward(self, effect: Effect) -> None:
+        """A write by a custom backward becomes a call in the backward trace."""
+        computed: list[Any] = []
+
+        def parameter(value: Any) -> str:
+            computed.append(value)
+            return f"computed[{len(computed) - 1}]"
+
+        builder = Builder(self.guards, self.machine.created, parameter, "made")
+        builder.replay(effect)
+        name = self.names.numbered("effect")
+
+        def define() -> str:
+            self._late_builder.lines += [f"def {name}(*computed):", *(f"    {line}" for line in builder.lines)]
+            return name
+
+        self.recorder.emit(_invoke, (self._add_late(define), *computed), None, name="python_effect", keep=True)
+
+    def finish(self, result: Any, autograd: bool, given: set[int]) -> Capture:
+        recorder, outputs = self.recorder, self.outputs
+        builder = Builder(self.guards, self.machine.created, outputs.code, "made")
+        for effect in (*self.machine.effects.log, *self.session.builtins.net_context_changes()):
+            builder.replay(effect)
+        returned = builder.build(result)
+        late_code = [code() for _, code in self._late]
+        cloned = ending.written_under_autograd(list(self.fakes.inputs.values()))
+        copies = [f"{self._variable_of(source)}.copy_(out[{outputs.index(source.fake)}])" for source in cloned]
+        named_outputs = outputs.named()
+        forward_ops, recorder.ops = recorder.ops, []
+
+        trainable = autograd and any(source.edge is not None for source in self.fakes.inputs.values())
+        differentiable = [trainable and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
+        kinds = outputs.kinds(differentiable)
+        roots = [x for x, flag in zip(outputs.fakes, differentiable, strict=True) if flag]
+        cotangents = ending.make_cotangents(recorder, roots)
+        named_cotangents = [recorder.name_of(x) for x in cotangents]
+        grads = self._record_backward(roots, cotangents) if roots else []
+        late_code += [code() for _, code in self._late[len(late_code) :]]
+
+        inputs = list(self.fakes.inputs.values())
+        symbols = self.fakes.symbol_numbers()
+        forward_inputs: list[Named] = [*(source.value for source in inputs), *symbols]
+        backward = None
+        saved: list[Named] = []
+        if roots:
+            grads += [None] * (len(forward_inputs) - len(grads))
+            own = [*named_cotangents, *(handle for handle, _ in self._late)]
+            saved = _saved(forward_inputs, forward_ops, recorder.ops, own, grads)
+            backward = Trace(
+                "backward", [*saved, *own], recorder.ops, tuple(grads), self.names, "Capture of torch's autograd"
+            )
+        self.guards.finish(symbols, self.fakes.conditions())
+        epilogue = [*copies, *builder.lines, *self._late_builder.lines]
+        epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
+        return Capture(
+            forward=Trace(
+                "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
+            ),
+            backward=backward,
+            output_kinds=kinds,
+            cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
+            weights=_weights(inputs, given),
+            plain_inputs=self.fakes.have_values,
+            module_classes=self.session.torch_api.paths.classes,
+            outermost_modules=self.session.torch_api.paths.roots,
+            guards=self.guards.lines,
+            checks=self.guards.checks,
+            input_code=[*map(self._variable_of, inputs), *(symbol.name for symbol in symbols)],
+            epilogue=[*epilogue, f"return {returned}"],
+            constants=self.guards.constants,
+            sizes=self.fakes.sizes,
+            unguarded=list(self.session.unguarded),
+            interpreter_log=self.machine.frames.runtime.interp_log,
+        )
+
+    def _record_backward(self, roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> list[Value | None]:
+        self.calls.in_backward = True
+        self.machine.effects.end_forward(self._replay_in_backward)
+        hooks = [
+            node.register_prehook(functools.partial(self._note_site, self.calls.site_of(node)))
+            for node in ending.autograd_nodes(roots)
+        ]
+        try:
+            with self.session.recording():
+                grads = ending.run_backward(roots, cotangents, list(self.fakes.inputs.values()))
+        finally:
+            for hook in hooks:  # the collector cannot see a cycle through a node, and this one holds the real inputs
+                hook.remove()
+            self.session.raise_failure()
+        self.differentiating = None
+        return [None if grad is None else self.recorder.name_of(grad) for grad in grads]
+
+    def _note_site(self, site: Site | None, _: Any) -> None:
+        self.differentiating = site
+
+
+def _weights(inputs: list[Input], given: set[int]) -> dict[str, str]:
+    with no_function_modes():
+        weights = [source for source in inputs if source.is_weight]
+        parameters = {id(source) for source in weights if isinstance(source.real, torch.nn.Parameter)}
+    if parameters:  # beside them, an argument that requires grad is a batch
+        weights = [source for source in weights if id(source) in parameters or id(source.real) not in given]
+    return {source.value.name: source.path.removeprefix("self.") for source in weights}
+
+
+def _flat(calls: list[Op]) -> Iterator[Op]:
+    for call in calls:
+        yield from call.subsymbols or [call]
+
+
+def _saved(inputs: list[Named], forward: list[Op], backward: list[Op], own: list[Any], grads: list[Any]) -> list[Named]:
+    """What the backward reads of the forward: values, and the symbols in their sizes."""
+    available = {x.name: x for x in (*inputs, *(x for op in _flat(forward) for x in op.outputs))}
+    read = [name for op in _flat(backward) for name in op.reads] + [x.name for x in grads if x is not None]
+    tensors = [x for x in leaves(([op.tensors for op in _flat(backward)], own)) if isinstance(x, Value)]
+    numbers: list[Number] = [number for x in tensors for number in x.meta.numbers]
+    read += [symbol for number in numbers for symbol in number.symbols]
+    return [available[name] for name in dict.fromkeys(read) if name in available]

@@ -1,0 +1,35 @@
+"""What the handlers of torch calls get from the rest of a capture."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._ir import Handle, Site
+from thunder_amp._paths import ModulePaths
+from thunder_amp._policy import ModuleStack
+
+Tensor = torch.Tensor
+
+
+class Host(Protocol):
+    """What the tensor half of a capture needs from the Python half."""
+
+    recorder: Recorder
+    uniform: dict[int, Tensor]  # the results of torch.rand
+
+    def site(self) -> Site: ...
+    def modules(self) -> ModuleStack: ...
+    def paths(self) -> ModulePaths: ...
+    def report_unguarded(self, what: str) -> None: ...
+    def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None: ...
+    def for_backward(self, value: Any) -> Handle: ...
+
+
+def refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(f"{what} cannot be traced. {USE_DYNAMO}")
+
+    return refuse

@@ -1,0 +1,1 @@
+"""Gathers ops into regions and runs them, with whichever backends are registered."""

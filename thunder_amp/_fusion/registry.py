@@ -1,0 +1,47 @@
+"""The backends that `executors=` can name."""
+
+import difflib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import thunder
+
+from thunder_amp._fusion.backend import Backend
+
+_BACKENDS: dict[str, Backend] = {}
+_DEFAULTS: list[Backend] = []
+_THUNDERS_NAMES = dict.fromkeys(("torchcompile", "torchcompile_cat", "torchcompile_xentropy"), "inductor")
+# Ops that no backend fuses go to torch, which picks its own attention and cuDNN kernels.
+_TORCH = ("torch", "python", "sdpa", "cudnn")
+
+
+def register(backend: Backend, *, by_default: bool = True) -> None:
+    """Make a backend known to `executors=`. Those registered first are preferred."""
+    _BACKENDS[backend.name] = backend
+    if by_default:
+        _DEFAULTS.append(backend)
+
+
+@functools.cache
+def thunder_executor(name: str) -> thunder.extend.Executor:
+    """What stands for a backend in a trace's symbols and in `compile_data`."""
+    return thunder.extend.Executor(name)
+
+
+def choose(executors: Sequence[Any] | None) -> tuple[Backend, ...]:
+    """The backends for `executors=`, first choice first."""
+    if executors is None:
+        return tuple(_DEFAULTS)
+    if isinstance(executors, str) or not isinstance(executors, Sequence):
+        raise TypeError(f"executors must be a list, such as ['torch'], not {executors!r}")
+    names = [getattr(executor, "name", executor) for executor in executors]
+    names = [_THUNDERS_NAMES.get(name, name) for name in names]
+    for name in names:
+        if name not in (*_BACKENDS, *_TORCH):
+            near = difflib.get_close_matches(str(name), [*_BACKENDS, "torch"], n=1)
+            raise ValueError(
+                f"thunder_amp has no executor {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}. Its traces "
+                f"hold ATen ops, which {', '.join(map(repr, _BACKENDS))} and 'torch' can run."
+            )
+    return tuple(_BACKENDS[name] for name in dict.fromkeys(names) if name in _BACKENDS)

@@ -1,0 +1,74 @@
+"""Which backend, if any, fuses a given op."""
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_amp._fusion.backend import Backend
+from thunder_amp._fusion.fusible import PRODUCTS
+from thunder_amp._ir import Number, Op, Value, map_leaves
+from thunder_amp._state import plain_tensors
+from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.tracing import FakeTensorMode
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class Selector:
+    """Answers for the ops of one compilation."""
+
+    def __init__(self, backends: Sequence[Backend], unreadable: set[str]) -> None:
+        """No kernel may read the `unreadable` inputs: taking a cached weight's address counts as writing to it."""
+        self._backends, self.unreadable = backends, unreadable
+        self.tunes_cpu = any(backend.serves("cpu") for backend in backends)
+        self._fake_mode = FakeTensorMode()
+        self._answers: dict[Hashable, bool] = {}
+
+    def _for_device(self, device_type: str) -> Backend | None:
+        candidates = [backend for backend in self._backends if backend.serves(device_type)]
+        reasons = {backend: backend.unavailable(device_type) for backend in candidates}
+        chosen = next((backend for backend in candidates if reasons[backend] is None), None)
+        if chosen is None and candidates:
+            _warn_once(f"thunder_amp runs {device_type} ops unfused: {'; '.join(map(str, reasons.values()))}")
+        elif chosen is not None and chosen is not candidates[0] and candidates[0].is_broken():
+            _warn_once(f"thunder_amp fuses {device_type} ops with {chosen.prefix}: {reasons[candidates[0]]}")
+        return chosen
+
+    def __call__(self, op: Op) -> Backend | None:
+        if not isinstance(op.target, OpOverload) or op.mutates or op.keep or not self._backends:
+            return None
+        metas = [x.meta for x in op.tensors]
+        numbers = [x for x in (*op.inputs, *op.outputs) if isinstance(x, Number)] + [
+            n for meta in metas for n in meta.numbers
+        ]
+        if any(number.example is None for number in numbers) or not self.unreadable.isdisjoint(op.reads):
+            return None
+        if numbers and op.target in PRODUCTS:  # whether a product is worth fusing depends on its sizes
+            return None
+        if len({meta.device for meta in metas}) != 1 or not all(meta.strided and meta.numel for meta in metas):
+            return None
+        backend = self._for_device(metas[0].device.type)
+        return backend if backend is not None and self._supports(backend, op) else None
+
+    def _supports(self, backend: Backend, op: Op) -> bool:
+        key = op.target, str(map_leaves(lambda x: x.meta if isinstance(x, Value) else x, op.operator_arguments))
+        if key not in self._answers:
+            with plain_tensors(), self._fake_mode:
+                args, kwargs = map_leaves(_example, op.operator_arguments)
+                self._answers[key] = backend.supports(op.target, args, kwargs)  # type: ignore[arg-type]
+        return self._answers[key]
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, Value):
+        meta = value.meta
+        return torch.empty_strided(
+            meta.example_shape, list(map(_example, meta.strides)), dtype=meta.dtype, device=meta.device
+        )
+    return value.example if isinstance(value, Number) else value

@@ -1,0 +1,43 @@
+"""The dispatcher: its keys, its modes, and ways past them."""
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._library.simple_registry import singleton as operator_registry
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as suspended_dispatch_modes
+
+__all__ = [
+    "DispatchKey",
+    "DispatchKeySet",
+    "HigherOrderOperator",
+    "NO_TORCH_FUNCTION",
+    "OpOverload",
+    "TorchDispatchMode",
+    "all_operator_names",
+    "count_function_modes",
+    "excluding_keys",
+    "has_kernel",
+    "is_any_autocast_enabled",
+    "is_key_included",
+    "keys_of",
+    "no_autocast",
+    "no_dispatch_modes",
+    "no_function_modes",
+    "operator_registry",
+    "python_dispatcher",
+    "suspended_dispatch_modes",
+]
+
+no_autocast = torch._C._DisableAutocast
+no_function_modes = torch._C.DisableTorchFunction
+no_dispatch_modes = torch._C._DisableTorchDispatch
+excluding_keys = torch._C._ExcludeDispatchKeyGuard
+keys_of = torch._C._dispatch_keys
+is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+all_operator_names = torch._C._dispatch_get_all_op_names
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+count_function_modes = torch._C._len_torch_function_stack
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl

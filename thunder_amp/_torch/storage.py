@@ -1,0 +1,35 @@
+"""Small questions about tensors' memory that torch's public interface does not answer."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Of the storage. Unlike data_ptr(), this leaves a copy-on-write mark alone.
+address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+storage_at = torch._C._construct_storage_from_data_pointer
+lazy_clone = torch._lazy_clone
+copy_each = torch._foreach_copy_
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that tensors have in common exactly when they lie in one storage."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors and other objects hold it, the Python object included."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether they lie in one storage. Unlike a comparison of addresses, this leaves the weight cache's marks alone."""
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def strided_zeros(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    zeros = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]  # the strides may overlap
+    return zeros

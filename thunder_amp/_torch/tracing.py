@@ -1,0 +1,32 @@
+"""Fake tensors, symbolic sizes, and the calls that only a tracer meets."""
+
+import torch
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "LocalSource",
+    "PythonPrinter",
+    "TracingContext",
+    "detect_fake_mode",
+    "enter_autocast",
+    "exit_autocast",
+    "is_all_true",
+    "pack_padded_sequence",
+    "python_stft",
+    "tag_activation_checkpoint",
+    "tracing_context",
+    "wrap_activation_checkpoint",
+]
+
+tracing_context = torch._guards.tracing
+is_all_true = torch._is_all_true
+python_stft = torch._refs.stft
+enter_autocast = torch.amp._enter_autocast
+exit_autocast = torch.amp._exit_autocast
+pack_padded_sequence = torch._pack_padded_sequence
