@@ -6,7 +6,6 @@ Depends on torch alone. It hands out detached copies; gradients are the compiled
 from .cached_casts import CachedCasts
 from .control import CacheInfo, cache_info, clear_cache, is_out_of_memory, release_memory, set_cache_limit
 from .request import Layout, Lifetime, Request
-from .watch import for_reading, may_be_watched
 
 __all__ = [
     "CacheInfo",
@@ -16,9 +15,7 @@ __all__ = [
     "Request",
     "cache_info",
     "clear_cache",
-    "for_reading",
     "is_out_of_memory",
-    "may_be_watched",
     "release_memory",
     "set_cache_limit",
 ]

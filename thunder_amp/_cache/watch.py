@@ -4,11 +4,10 @@ A lazy clone marks the storage. Once the clone is gone, the first writable acces
 nothing. Unlike the version counter, that sees fused optimizers, `.data`, flat buffers and collectives.
 """
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from thunder_amp._torch.dispatch import DispatchKey, DispatchKeySet, excluding_keys, keys_of
-from thunder_amp._torch.storage import address_of, holders_of, is_copy_on_write, lazy_clone, storage_at
+from thunder_amp._torch.storage import holders_of, is_copy_on_write, lazy_clone
 
 is_marked = is_copy_on_write
 
@@ -32,22 +31,6 @@ def unmark(storage: UntypedStorage) -> None:
     Ops do that without the GIL, and torch does not expect two threads to do it at once. This holds the GIL.
     """
     storage.data_ptr()
-
-
-def may_be_watched(tensor: Tensor) -> bool:
-    """Marked now, or a parameter in a flat buffer, which any of its neighbours may get marked."""
-    is_part = isinstance(tensor, torch.nn.Parameter) and tensor.nbytes < tensor.untyped_storage().nbytes()
-    return is_part or is_marked(tensor)
-
-
-def for_reading(tensor: Tensor) -> Tensor:
-    """The same memory for a generated kernel, which asks for a writable address even of what it only reads."""
-    if not is_marked(tensor):
-        return tensor
-    storage = tensor.untyped_storage()
-    alias = storage_at(address_of(tensor), tensor.device, storage.nbytes())
-    alias.owner = storage  # type: ignore[attr-defined]
-    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def has_other_holders(storage: UntypedStorage) -> bool:

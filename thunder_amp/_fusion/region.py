@@ -10,11 +10,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from thunder_amp._cache import for_reading, is_out_of_memory, may_be_watched
 from thunder_amp._compiling import compiling
 from thunder_amp._fusion.backend import Backend, Kernel
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
+from thunder_amp._torch.copy_on_write import sparing_marks
+from thunder_amp._torch.storage import is_out_of_memory
 from thunder_amp._torch.tracing import FakeTensorMode, LocalSource
 
 _MOST_REMEMBERED = 1024
@@ -111,8 +112,8 @@ class Region:
                 usable &= value.meta.dense
                 relaid[index] = strides
         kernel = self._kernel_for(sizes) if usable else None
-        if kernel is not None and (watched := [i for i in range(self._count) if may_be_watched(args[i])]):
-            kernel = _sparing_marks(kernel, watched)
+        if kernel is not None:
+            kernel = sparing_marks(kernel, args[: self._count])
         if len(self._kernels) >= _MOST_REMEMBERED:
             self._kernels.clear()
         chosen = self._kernels[key] = (
@@ -150,18 +151,6 @@ class Region:
             return _UNFUSED
         condition = shape_env.produce_guards_expression(symbols) if symbols else None
         return lambda sizes: not condition or shape_env.evaluate_guards_expression(condition, sizes), kernel
-
-
-def _sparing_marks(kernel: Kernel, watched: list[int]) -> Kernel:
-    """Reading a cached weight, or its neighbour in a flat buffer, must not look like a write to the cache."""
-
-    def call(*args: Any) -> Sequence[torch.Tensor]:
-        inputs = list(args)
-        for index in watched:
-            inputs[index] = for_reading(inputs[index])
-        return kernel(*inputs)
-
-    return call
 
 
 def _after_relaying(kernel: Kernel, strides: dict[int, list[int]]) -> Kernel:

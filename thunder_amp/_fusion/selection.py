@@ -23,9 +23,8 @@ def _warn_once(message: str) -> None:
 class Selector:
     """Answers for the ops of one compilation."""
 
-    def __init__(self, backends: Sequence[Backend], unreadable: set[str]) -> None:
-        """No kernel may read the `unreadable` inputs: taking a cached weight's address counts as writing to it."""
-        self._backends, self.unreadable = backends, unreadable
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
         self.tunes_cpu = any(backend.serves("cpu") for backend in backends)
         self._fake_mode = FakeTensorMode()
         self._answers: dict[Hashable, bool] = {}
@@ -47,7 +46,7 @@ class Selector:
         numbers = [x for x in (*op.inputs, *op.outputs) if isinstance(x, Number)] + [
             n for meta in metas for n in meta.numbers
         ]
-        if any(number.example is None for number in numbers) or not self.unreadable.isdisjoint(op.reads):
+        if any(number.example is None for number in numbers):
             return None
         if numbers and op.target in PRODUCTS:  # whether a product is worth fusing depends on its sizes
             return None

@@ -25,6 +25,7 @@ def jit(fn: Compilable, /, **options: Any) -> Compilable:
     - `weight_cache`: `"auto"`, `"region"` or `"always"`; how long the low-precision copy of a weight is kept.
     - `policy`: a `Policy`, or a mapping to make one of, that overrides the dtype of some modules or ops.
     - `max_compilations`: how often to compile for new shapes before running them eagerly; 8 by default.
+    - `fullgraph`: raise `UnsupportedError` for code that cannot be traced, instead of running it eagerly.
     """
     if isinstance(fn, torch.nn.Module):
         return cast(Compilable, compile_module(fn, options))

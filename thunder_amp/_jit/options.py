@@ -9,7 +9,7 @@ from typing import Any
 import thunder
 import torch
 from thunder.common import CompileData
-from thunder.core.options import CACHE_OPTIONS
+from thunder.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS
 from thunder.core.transform_common import Transform
 
 from thunder_amp._cache import Lifetime
@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = (
     "fusion_type",
     "auto_recompute_intermediates",
 )
-_OURS = ("weight_cache", "policy", "max_compilations")
+_OURS = ("weight_cache", "policy", "max_compilations", "fullgraph")
 _THUNDERS = ("executors", "transforms", "cache", "sharp_edges", "disable_torch_autograd", "debug_options", "langctx")
 
 
@@ -39,6 +39,7 @@ class Options:
     weight_cache: Lifetime
     policy: Policy | None
     max_compilations: int
+    fullgraph: bool  # whether what cannot be traced is an error, instead of running eagerly
     symbolic: bool
     data: CompileData
 
@@ -73,7 +74,8 @@ class Options:
         )
         data.transforms = _transforms(given.get("transforms") or ())
         symbolic = given.get("cache") is None or data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
-        return cls(dict(given), backends, data.transforms, lifetime, policy, limit, symbolic, data)
+        fullgraph = bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR
+        return cls(dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, symbolic, data)
 
 
 def _transforms(given: Sequence[Any]) -> list[Transform]:

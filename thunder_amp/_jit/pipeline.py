@@ -47,8 +47,7 @@ class Pipeline:
         self.writes_inputs = Storages.INPUTS in Storages(forward[-1]).mutated
         forward.add(cache_weight_casts(forward[-1], capture.weights, options.weight_cache))
         self.cache_lookups = [op for op in forward[-1].ops if is_cached(op)]
-        cached = {x.name for op in self.cache_lookups for x in op.args}
-        self._select = Selector(options.backends if capture.plain_inputs else (), unreadable=cached)
+        self._select = Selector(options.backends if capture.plain_inputs else ())
 
         self.backward = Steps()
         if capture.backward is not None:

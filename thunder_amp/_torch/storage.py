@@ -33,3 +33,11 @@ def strided_zeros(
     zeros = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]  # the strides may overlap
     return zeros
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. The CPU allocator, oneDNN and nvFuser raise plain RuntimeErrors."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
