@@ -6,7 +6,7 @@ from thunder_amp import _patches  # noqa: F401  (first: it is what lets Thunder 
 from thunder_amp import executors
 from thunder_amp._cache import cache_info, clear_cache, set_cache_limit
 from thunder_amp._dynamo import last_graphs
-from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
+from thunder_amp._errors import CompilationLimitWarning, FallbackWarning, UnguardedValueWarning, UnsupportedError
 from thunder_amp._inspect import check, explain, find_overflow
 from thunder_amp._jit.api import install, jit, uninstall
 from thunder_amp._policy import Policy
@@ -15,6 +15,7 @@ from thunder_amp._transforms.autocast import AutocastTransform
 __all__ = [
     "AutocastTransform",
     "CompilationLimitWarning",
+    "FallbackWarning",
     "Policy",
     "UnguardedValueWarning",
     "UnsupportedError",

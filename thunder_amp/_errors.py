@@ -1,20 +1,44 @@
-"""What thunder_amp raises and warns of when it cannot give eager's result."""
+"""What thunder_amp raises and warns of when it cannot compile something."""
+
+USE_DYNAMO = 'Move it out of the compiled function, or use torch.compile(fn, backend="thunder_amp"), which allows it.'
 
 
 class UnsupportedError(RuntimeError):
     """The function does something that a trace cannot reproduce. The message names the line and a way out."""
 
+    @property
+    def cause(self) -> str:
+        return str(self).removesuffix(USE_DYNAMO).strip()
 
-class UnguardedValueWarning(UserWarning):
-    """Tracing read a value whose later changes cannot be noticed."""
+
+class UnguardableError(UnsupportedError):
+    """Tracing came to a value whose later changes could not be noticed."""
+
+
+class PolicyError(UnsupportedError):
+    """A Policy asks for something that cannot be done eagerly either."""
+
+
+class FallbackWarning(UserWarning):
+    """Some code cannot be traced, and runs eagerly."""
+
+
+class UnguardedValueWarning(FallbackWarning):
+    """Some code runs eagerly because it reads a value whose changes a trace could not notice."""
 
 
 class CompilationLimitWarning(UserWarning):
     """A function has been compiled as often as allowed, so calls that fit no trace run eagerly."""
 
 
-USE_DYNAMO = 'Move it out of the compiled function, or use torch.compile(fn, backend="thunder_amp"), which allows it.'
-
-
 def value_needed() -> UnsupportedError:
-    return UnsupportedError(f"Control flow or a Python number depends on the values of a tensor. {USE_DYNAMO}")
+    return UnsupportedError("Control flow or a Python number depends on the values of a tensor.")
+
+
+def unguardable(what: str) -> UnguardableError:
+    return UnguardableError(f"It reads {what}, which cannot be guarded.")
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}"

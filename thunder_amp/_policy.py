@@ -113,6 +113,25 @@ def _resolve(
     return None if key is None else Override(dtypes[key], _label(key), False)
 
 
+def policy_within(policy: Policy | None, modules: ModuleStack, part: torch.nn.Module, paths: ModulePaths) -> Policy:
+    """What `resolve` says about `part`, which is the last of `modules`, in paths that start there."""
+    outer_policies = [paths.policies[path] for path, _ in reversed(modules) if path in paths.policies]
+    dtypes: dict[Any, torch.dtype] = {
+        key: each[key]
+        for each in (*outer_policies, policy or Policy())
+        for key in each
+        if str(key).startswith("torch.")
+    }
+    stacks: dict[str, ModuleStack] = {"": modules}
+    for name, module in part.named_modules(remove_duplicate=False):
+        if name:
+            path = f"{modules[-1][0]}.{name}".lstrip(".")
+            stacks[name] = [*stacks[name.rpartition(".")[0]], (path, type(module))]
+        if (override := resolve(policy, torch.nn.Module, stacks[name], paths)) is not None:
+            dtypes[name] = override.dtype
+    return Policy(dtypes)
+
+
 def require_matches(policy: Policy, modules: Mapping[str, type], outermost: Sequence[str] = ()) -> None:
     """Raise if a path, glob or class name fits none of `modules`, which are all that there are."""
     paths = [form for path in modules for part in _lineage(path) for form in _forms(part, outermost)]

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -19,6 +18,19 @@ from thunder_amp._torch.dispatch import (
     no_autocast,
     no_function_modes,
     suspended_dispatch_modes,
+)
+from thunder_amp._torch.modes import (
+    DeviceContext,
+    function_modes,
+    in_dual_level,
+    in_func_transform,
+    is_cudnn_deterministic,
+    is_cudnn_enabled,
+    is_deterministic,
+    is_jit_tracing,
+    is_onednn_enabled,
+    sdp_priority,
+    sdp_switches,
 )
 
 
@@ -104,7 +116,7 @@ class ThreadState:
 
 # The device types whose tensors Thunder can hold. A trace that asks about another one guards the answer itself.
 KEYED_DEVICE_TYPES = ("cpu", "cuda")
-MODE_NAMES = (
+_MODE_NAMES = (
     "CPU autocast",
     "the CPU autocast dtype",
     "CUDA autocast",
@@ -114,20 +126,40 @@ MODE_NAMES = (
     "inference mode",
     "the default dtype",
     "the default device",
+    "the transform of torch.func",
+    "the level of forward AD",
+    "torch.jit.trace",
+    "the number of threads",
+    "the choice of deterministic algorithms",
+    "the use of oneDNN",
+    "the use of flash attention",
+    "the use of plain attention",
+    "the CUDA device or one of CUDA's flags",
 )
 
+# Looked up once, since `modes` runs on every call.
 _enabled, _dtype, _cache = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled
 _grad, _inference, _default_dtype = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype
-_function_modes = count_function_modes
+_threads, _has_cuda = torch.get_num_threads, torch.backends.cuda.is_built()
+_flash, _efficient, _math, _cudnn = sdp_switches
 
 
-def _default_device() -> Any:
+def _function_modes() -> Hashable:
+    """A default device is a function mode, and the only one that a trace can be made for."""
+    if not all(type(mode) is DeviceContext for mode in function_modes()):
+        return "others"
     device = torch.get_default_device()
     return 0 if device.type == "cpu" else device
 
 
+def _cuda_modes() -> Hashable:
+    # Before CUDA is initialized, its device is the first.
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return device, _efficient(), _cudnn(), *sdp_priority(), is_cudnn_enabled(), is_cudnn_deterministic()
+
+
 def modes() -> tuple[Hashable, ...]:
-    """The part of a trace's key that comes from the thread, in the order of MODE_NAMES. Read on every call."""
+    """The snapshot of the caller's state that a trace is made for, in the order of _MODE_NAMES."""
     return (
         _enabled("cpu"),
         _dtype("cpu"),
@@ -137,8 +169,34 @@ def modes() -> tuple[Hashable, ...]:
         _grad(),
         _inference(),
         _default_dtype(),
-        _function_modes() and _default_device(),  # a default device is a function mode
+        count_function_modes() and _function_modes(),
+        in_func_transform(),
+        in_dual_level(),
+        is_jit_tracing(),
+        _threads(),
+        is_deterministic(),
+        is_onednn_enabled(),
+        _flash(),
+        _math(),
+        _has_cuda and _cuda_modes(),
     )
+
+
+def changed_modes(old: tuple[Hashable, ...], new: tuple[Hashable, ...]) -> str:
+    changes = zip(_MODE_NAMES, old, new, strict=True)
+    return f"{' and '.join(name for name, before, now in changes if before != now)} changed"
+
+
+def untraceable_mode() -> str | None:
+    """What in the caller's state must see each of the function's own calls, if anything does. It shows in `modes`."""
+    if in_func_transform():
+        return "a transform of torch.func"
+    if in_dual_level():
+        return "forward-mode AD"
+    if is_jit_tracing():
+        return "torch.jit.trace"
+    others = [type(mode).__name__ for mode in function_modes() if type(mode) is not DeviceContext]
+    return f"the TorchFunctionMode {others[-1]}" if others else None
 
 
 @contextlib.contextmanager

@@ -221,7 +221,7 @@ def test_a_compiled_module_keeps_its_policy_inside_another():
 def test_a_compiled_function_with_a_policy_is_refused_inside_another():
     inner = unfused(lambda x: x @ x, policy={torch.matmul: fp32})
     with pytest.raises(thunder_amp.UnsupportedError, match="Give the policy to the outer one"):
-        unfused(lambda x: inner(x) + 1)(torch.ones(2, 2))
+        unfused(lambda x: inner(x) + 1, fullgraph=True)(torch.ones(2, 2))
 
 
 def test_the_weight_cache_follows_it():

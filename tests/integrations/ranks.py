@@ -165,13 +165,13 @@ def a_split_is_announced_and_keeps_the_policy():
 def a_function_around_sharded_blocks_is_refused():
     model = sharded(shard_only)
     with pytest.raises(thunder_amp.UnsupportedError, match=r"thunder_amp.jit\(model"):
-        unfused(lambda x: model(x))(torch.randn(4, 8))
+        unfused(lambda x: model(x), fullgraph=True)(torch.randn(4, 8))
 
 
 def a_function_around_ddp_is_refused():
     model = DDP(Model())
     with pytest.raises(thunder_amp.UnsupportedError, match=r"thunder_amp.jit\(model"):
-        unfused(lambda x: model(x))(torch.randn(4, 8))
+        unfused(lambda x: model(x), fullgraph=True)(torch.randn(4, 8))
 
 
 def ddp_under_dynamo():

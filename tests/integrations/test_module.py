@@ -229,7 +229,7 @@ def test_the_deprecated_backward_hook_is_refused():
     net = Net()
     net.up.register_backward_hook(lambda *_: None)
     with pytest.raises(thunder_amp.UnsupportedError, match="up has a hook.*Use register_full_backward_hook"):
-        run(unfused(net))
+        run(unfused(net, fullgraph=True))
 
 
 def test_libraries_find_the_signature_and_the_class():

@@ -14,34 +14,34 @@ def test_a_device_that_thunder_lacks(device):
     with FakeTensorMode():
         x = torch.empty(3, 3, device=device)
     with pytest.raises(UnsupportedError, match=f"cannot hold .* on {device}"):
-        unfused(lambda x: x @ x)(x)
+        unfused(lambda x: x @ x, fullgraph=True)(x)
 
 
 @pytest.mark.parametrize("made_inside", [False, True])
 def test_a_dtype_that_thunder_lacks(made_inside):
     x = torch.zeros(4, dtype=torch.int16 if made_inside else torch.bits16)
     with pytest.raises(UnsupportedError, match="cannot hold a torch.bits16"):
-        unfused(lambda x: x.view(torch.bits16))(x)
+        unfused(lambda x: x.view(torch.bits16), fullgraph=True)(x)
 
 
 def test_a_sparse_input():
     with pytest.raises(UnsupportedError, match="x is a sparse"):
-        unfused(lambda x: x * 2)(torch.eye(3).to_sparse())
+        unfused(lambda x: x * 2, fullgraph=True)(torch.eye(3).to_sparse())
 
 
 @pytest.mark.skipif(not hasattr(torch._C.TensorBase, "names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
 def test_named_dimensions():
     with pytest.raises(UnsupportedError, match="x has named dimensions"):
-        unfused(lambda x: x.prod("rows"))(torch.ones(2, 3, names=("rows", "columns")))
+        unfused(lambda x: x.prod("rows"), fullgraph=True)(torch.ones(2, 3, names=("rows", "columns")))
 
 
 def test_packed_sequences():
     gru, x = torch.nn.GRU(3, 4), torch.ones(5, 2, 3)
     with pytest.raises(UnsupportedError, match="test_limits.py.*Packing sequences.*torch.compile"):
-        unfused(lambda x: gru(pack_padded_sequence(x, [5, 3])))(x)
+        unfused(lambda x: gru(pack_padded_sequence(x, [5, 3])), fullgraph=True)(x)
     with pytest.raises(UnsupportedError, match="values of a tensor.*torch.compile"):
-        unfused(gru)(pack_padded_sequence(x, [5, 3]))
+        unfused(gru, fullgraph=True)(pack_padded_sequence(x, [5, 3]))
 
 
 def test_an_absolute_offset_into_part_of_a_tensor():

@@ -231,7 +231,7 @@ def test_functional_call():
 def test_what_would_happen_only_once_is_refused(fn):
     array = np.ones(2)
     with pytest.raises(thunder_amp.UnsupportedError):
-        unfused(fn)(array)
+        unfused(fn, fullgraph=True)(array)
     assert array.all()
 
 

@@ -149,7 +149,7 @@ def test_a_branch_on_values_names_the_line_and_the_way_out():
 
     line = branch.__code__.co_firstlineno + 2
     with pytest.raises(thunder_amp.UnsupportedError, match=rf'test_python.py:{line}.*backend="thunder_amp"'):
-        unfused(branch)(torch.ones(2))
+        unfused(branch, fullgraph=True)(torch.ones(2))
 
 
 def test_eagers_own_errors_keep_their_type_and_line():
@@ -157,7 +157,7 @@ def test_eagers_own_errors_keep_their_type_and_line():
         return x @ x
 
     with pytest.raises(RuntimeError, match="cannot be multiplied") as caught:
-        unfused(multiply)(torch.ones(2, 3))
+        unfused(multiply, fullgraph=True)(torch.ones(2, 3))
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert any(frame.line == "return x @ x" for frame in frames) and len(frames) < 20
 
@@ -168,7 +168,7 @@ def test_a_failed_compilation_leaves_nothing_behind():
             log.append(x * 2)
             return x @ x if not fail or x.sum() > 0 else x
 
-    fn, log = unfused(fail_if), []
+    fn, log = unfused(fail_if, fullgraph=True), []
     with pytest.raises(thunder_amp.UnsupportedError):
         fn(torch.ones(2, 2), log, True)
     assert log == [] and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")

@@ -31,6 +31,21 @@ class Graph:
     def __call__(self, *args: Any) -> Any:
         return self.module(*args)
 
+    def interpret(self, args: tuple[Any, ...], enter: Callable[[ModuleStack], None]) -> Any:
+        """Run it on real tensors, and tell `enter` the modules of each node before it runs."""
+        return _Announcing(self, enter).run(*args)
+
+
+class _Announcing(torch.fx.Interpreter):
+    def __init__(self, graph: Graph, enter: Callable[[ModuleStack], None]) -> None:
+        super().__init__(graph.module)
+        self.extra_traceback = False
+        self._modules_of, self._enter = graph.modules_of, enter
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        self._enter(self._modules_of(node))
+        return super().run_node(node)
+
 
 def _site(node: torch.fx.Node) -> Site:
     """The innermost line of the user's own code; failing that, of torch's."""
@@ -57,7 +72,7 @@ class _Interpreter(torch.fx.Interpreter):
 
     def run_node(self, node: torch.fx.Node) -> Any:
         self._host.machine.native_site = _site(node)
-        self._host.torch_api.modules = list(self._root.modules_of(node))
+        self._host.machine.modules = list(self._root.modules_of(node))
         return super().run_node(node)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.assembly import Assembly
+from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graphs
 from thunder_amp._capture.python.autograd_api import AutogradApi
 from thunder_amp._capture.python.builtins import Builtins
@@ -22,7 +23,7 @@ from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
 from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._ir import Handle, Names, Site, leaves
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy
@@ -42,10 +43,10 @@ def capture(
     policy: Policy | None,
     autograd: bool,
     record_history: bool,
-) -> Capture:
-    """Raises what the function raises, or UnsupportedError. Either way no object of the user's stays changed."""
+) -> Capture | Failure:
+    """Either way no object of the user's stays changed."""
     opaque_at: set[CallSite] = set()
-    first_error = None
+    first_failure = None
     while True:
         session = _Session(fn, history, symbolic, policy, record_history)
         session.calls.opaque_at = opaque_at
@@ -53,8 +54,8 @@ def capture(
             # In a context of its own, what the function does to context variables needs no undoing.
             return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
         except Exception as error:
+            first_failure = first_failure or session.failure(error)
             # A call whose backward fails on fakes is left to autograd, which runs it only if a gradient gets there.
-            first_error = first_error or error
             site = session.assembly.differentiating
             if (
                 site is None
@@ -62,7 +63,7 @@ def capture(
                 or isinstance(error, UnsupportedError)
                 or call_site(site, site.call) in opaque_at
             ):
-                raise first_error from first_error.__cause__
+                return first_failure
             opaque_at.add(call_site(site, site.call))
 
 
@@ -98,8 +99,7 @@ class _Session:
     # What the tensor half asks for.
 
     def site(self) -> Site:
-        modules = self.torch_api.modules
-        return replace(self.machine.site(), module=modules[-1][0] if modules else None)
+        return self.machine.site()
 
     def modules(self) -> ModuleStack:
         return self.torch_api.modules
@@ -108,7 +108,7 @@ class _Session:
         return self.torch_api.paths
 
     def report_unguarded(self, what: str) -> None:
-        self.unguarded[f"{self.machine.site()} reads {what}"] = None
+        raise unguardable(what)
 
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.machine.effects.record(Effect(fn, args, kwargs))
@@ -120,8 +120,13 @@ class _Session:
         if id(real) not in self.fakes.inputs:
             # A tensor that the function reached unseen, or made from a list, is held on to.
             source = self.guards.source(real) or self.guards.adopt(real, self.names.numbered("constant"))
-            with outside_functorch():  # it may be first used inside vmap or grad
-                added = self.fakes.add(real, source.path)
+            try:
+                with outside_functorch():  # it may be first used inside vmap or grad
+                    added = self.fakes.add(real, source.path)
+            except UnsupportedError:
+                with no_function_modes():
+                    self.guards.refused_tensor(real)
+                raise
             with no_function_modes():
                 self.guards.tensor(real, added.value.meta)
         return self.fakes.inputs[id(real)]
@@ -151,7 +156,6 @@ class _Session:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str], autograd: bool) -> Capture:
         before = ThreadState.read()
         self.torch_api.outer_autocast = before.autocast.applied
-        raised_by_function = False
         try:
             with unobserved():
                 args, kwargs = self._read_arguments(args, kwargs, names)
@@ -160,7 +164,6 @@ class _Session:
                         result = self.machine.call(self.fn, *args, **kwargs)
                 except Exception as error:
                     self.machine.note_failure(error)
-                    raised_by_function = self.machine.failure is None and not self.fakes.symbols
                     if self.machine.failure is None:
                         raise
                 self.raise_failure()
@@ -171,8 +174,13 @@ class _Session:
                 return self.assembly.finish(result, autograd, self._given)
         finally:
             self.machine.effects.undo()
-            if not raised_by_function:  # else the state is as eager's exception would leave it
-                before.write()
+            before.write()
+
+    def failure(self, error: Exception) -> Failure:
+        self.machine.note_failure(error)
+        paths, site = self.torch_api.paths, self.assembly.differentiating or self.machine.failure_site
+        outermost = {path: paths.modules[path] for path in paths.roots}
+        return Failure(self.machine.failure or error, site, self.guards.steps, self.guards.constants, outermost)
 
     def raise_failure(self) -> None:
         if self.machine.failure is not None:

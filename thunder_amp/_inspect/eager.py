@@ -11,22 +11,19 @@ from torch.overrides import TorchFunctionMode
 
 from thunder_amp._capture.python.native import within
 from thunder_amp._capture.tensors.calls import call_name
-from thunder_amp._capture.tensors.overrides import autocast_devices, is_overridable, run_overridden, tensors_in
+from thunder_amp._capture.tensors.overrides import autocast_devices, tensors_in
+from thunder_amp._eager import call_overridden, modules_in
 from thunder_amp._ir import Site
-from thunder_amp._paths import ModulePaths, is_method
+from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._torch.autograd import next_node_number, running_node
 
 _NOT_THE_USERS = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _FLOAT32 = Override(torch.float32, "", True)
 
 
 class Eager(TorchFunctionMode):
-    """With `float32`, every op computes in float32, whatever regions the model opens.
-
-    The modules are read off Python's stack. Hooks would be seen by other threads, and would make traces recompile.
-    """
+    """With `float32`, every op computes in float32, whatever regions the model opens."""
 
     def __init__(self, paths: ModulePaths, policy: Policy | None, float32: bool = False) -> None:
         super().__init__()
@@ -52,14 +49,7 @@ class Eager(TorchFunctionMode):
             frame = frame.f_back
 
     def _modules(self, frames: list[FrameType]) -> list[tuple[str, type]]:
-        stack: list[tuple[str, type]] = []
-        for frame in reversed(frames):
-            if frame.f_code is _MODULE_CALL or is_method(frame.f_code):
-                if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
-                    if module not in self.paths and not stack and not self.in_backward:
-                        self.paths.add(module, "")
-                    path = self.paths.of(module, stack[-1][0] if stack else "")
-                    stack += [] if stack and stack[-1][0] == path else [(path, type(module))]
+        stack = modules_in(frames, self.paths, learn=not self.in_backward)
         if not self.in_backward:
             return stack
         # A recomputation or a custom backward runs without the frames of the modules around it.
@@ -95,12 +85,4 @@ class Eager(TorchFunctionMode):
             override, devices = _FLOAT32, {x.device.type for x in tensors_in((args, kwargs))}
         elif devices := autocast_devices((args, kwargs)):
             override = resolve(self.policy, fn, modules, self.paths)
-        # Autocast's own cache would carry copies from one run, or one dtype, into the next.
-        cache_enabled = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            if override is None or not is_overridable(fn, kwargs):
-                return fn(*args, **kwargs)
-            return run_overridden(lambda args, kwargs: fn(*args, **kwargs), args, kwargs, override, devices)
-        finally:
-            torch.set_autocast_cache_enabled(cache_enabled)
+        return call_overridden(fn, args, kwargs, override, devices)

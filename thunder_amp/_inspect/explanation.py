@@ -11,6 +11,8 @@ from thunder_amp._inspect.casts import Cast, Casts, Waste, path_of
 from thunder_amp._inspect.report import Report, Table, counted, family, line_of, pattern, place, short, size
 from thunder_amp._inspect.target import last_compilers
 from thunder_amp._ir import Rule, Trace, Value
+from thunder_amp._jit.compiler import Compiler
+from thunder_amp._jit.stats import Stats
 
 _FATES = ("cached", "fused", "batched", "alone")
 _MOST_ROWS = 25  # beyond this, the calls that merely follow their inputs are not printed
@@ -30,6 +32,17 @@ class Call:
     line: int | None
 
 
+@dataclass(frozen=True)
+class EagerPart:
+    """A module, or the function itself, whose own code ran eagerly. The modules inside may have been compiled."""
+
+    module: str
+    cause: str
+    cause_in: str  # the path of the module that holds the line
+    filename: str | None
+    line: int | None
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
     name: str
@@ -38,6 +51,7 @@ class Explanation(Report):
     casts: list[Cast]
     waste: list[Waste]
     recompilations: list[str]
+    eager: list[EagerPart]
     unused_keys: list[str]  # those of the Policy that decided nothing
 
     def _headline(self) -> str:
@@ -49,7 +63,11 @@ class Explanation(Report):
             parts = [f"{total['count']} {how} ({size(total['bytes'])})" for how, total in fates.items()]
             yield f"Casts in the {phase}: {', '.join(parts) or 'none'}"
         yield f"Wasted casts: {len(self.waste) or 'none'}. Compilations: {self.totals['compilations']}."
-        if self.totals["eager_calls"]:
+        if self.eager:
+            groups = _grouped(self.eager, "cause")
+            causes = [(module, group[0].cause, line) for module, line, group in groups]
+            yield Table("Ran eagerly", ("module", "because", "line"), causes, headed=True)
+        elif self.totals["eager_calls"]:
             yield f"{counted(self.totals['eager_calls'], 'call')} ran eagerly; this is the last that ran compiled."
         if self.unused_keys:
             yield f"These keys of the policy decided nothing in this call: {', '.join(map(repr, self.unused_keys))}"
@@ -110,13 +128,33 @@ def _calls(captured: Trace, prefix: str) -> Iterator[Call]:
             yield Call(path_of(site, prefix), site.call, inputs, outputs, site.rule.value, site.override, *where)
 
 
+def _last_call(compilers: Iterable[tuple[str, Compiler]]) -> tuple[list[tuple[str, Stats]], list[EagerPart]]:
+    """What ran compiled, by path, and what did not."""
+    ran, eager = [], []
+    for prefix, compiler in compilers:
+        stats = compiler.stats
+        if stats.last_entry is not None:
+            ran.append((prefix, stats))
+        elif stats.last_split is not None:
+            ran += [(_joined(prefix, path), part) for path, part in stats.last_split.compiled.items()]
+            for path, reason in stats.last_split.eager.items():
+                module, site = _joined(prefix, path), reason.site
+                eager.append(EagerPart(module, reason.cause, _joined(module, site.module), site.filename, site.line))
+    return ran, eager
+
+
+def _joined(*paths: str | None) -> str:
+    return ".".join(filter(None, paths))
+
+
 def explain(compiled: Any, /) -> Explanation:
     """Report on the last call of a compiled function or module: dtypes, rules, casts, waste and recompilations.
 
-    Print the result, or read its `.totals`, `.calls`, `.casts`, `.waste` and `.recompilations`.
+    Print the result, or read its `.totals`, `.calls`, `.casts`, `.waste`, `.recompilations` and `.eager`.
     """
-    ran = [(prefix, compiler) for prefix, compiler in last_compilers(compiled) if compiler.stats.last_entry]
-    if not ran:
+    found = last_compilers(compiled)
+    ran, eager = _last_call(found)
+    if not ran and not eager:
         raise ValueError(
             "explain() reports on the last call of something that thunder_amp compiled, and there has been none. "
             "Compile it with thunder_amp.jit, call it under torch.autocast, and pass what jit returned."
@@ -125,8 +163,8 @@ def explain(compiled: Any, /) -> Explanation:
     casts: list[Cast] = []
     waste: list[Waste] = []
     phases = ["forward"]
-    for prefix, compiler in ran:
-        stats: Any = compiler.stats
+    stats: Any
+    for prefix, stats in ran:
         calls += _calls(stats.last_traces[0], prefix)
         about = prefix, stats.last_entry.weights, stats.last_sizes
         forward = Casts(stats.last_traces[-1], "forward", *about)
@@ -140,7 +178,7 @@ def explain(compiled: Any, /) -> Explanation:
         total = by_fate[cast.phase].setdefault(cast.how, {"count": 0, "bytes": 0})
         total["count"] += 1
         total["bytes"] += cast.bytes
-    compilers = list(dict.fromkeys(compiler for _, compiler in ran))
+    compilers = list(dict.fromkeys(compiler for _, compiler in found))
     dtypes = (next(x for x in (*call.outputs, *call.inputs) if x.is_floating_point) for call in calls)
     totals = {
         "calls_by_dtype": dict(Counter(map(short, dtypes)).most_common()),
@@ -149,8 +187,10 @@ def explain(compiled: Any, /) -> Explanation:
         "eager_calls": sum(compiler.stats.eager_calls for compiler in compilers),
     }
     keys = dict.fromkeys(key for c in compilers if c.options.policy for key in c.options.policy.to_dict())
-    used = {call.override for call in calls}
-    recompilations = [why for compiler in compilers for why in compiler.stats.recompilations]
+    used = set(keys) if eager else {call.override for call in calls}  # what eager code used is not known
+    all_stats = dict.fromkeys([*(compiler.stats for compiler in compilers), *(stats for _, stats in ran)])
+    recompilations = [why for stats in all_stats for why in stats.recompilations]
     original = getattr(compiled, "_orig_mod", compiled)
     name = getattr(original, "__name__", type(original).__name__)
-    return Explanation(name, totals, calls, casts, waste, recompilations, [key for key in keys if key not in used])
+    unused_keys = [key for key in keys if key not in used]
+    return Explanation(name, totals, calls, casts, waste, recompilations, eager, unused_keys)

@@ -80,6 +80,7 @@ def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple
 def holds_when_compiled(subject: Subject, exact: Observation, policy: Policy) -> bool | None:
     """None if the model cannot be traced whole. Fusion is left out: it is slow to compile and only rounds less."""
     try:
-        return not is_broken(subject.compiled(jit(subject.plain, policy=policy, executors=["torch"])), exact.run)
+        whole = jit(subject.plain, policy=policy, executors=["torch"], fullgraph=True)
+        return not is_broken(subject.compiled(whole), exact.run)
     except UnsupportedError:
         return None

@@ -1,30 +1,35 @@
-"""Finds the compilation that fits a call, or makes it."""
+"""Finds the compilation that fits a call, or makes it, or hands the call to the fall-back."""
 
 import contextlib
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator
-from types import TracebackType
 from typing import Any
 
 import torch
-from thunder.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS
+from thunder.core.options import CACHE_OPTIONS
 
-from thunder_amp._capture import Capture, Check, Graph, SizeHistory, capture
+from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture
 from thunder_amp._compiling import compiling
-from thunder_amp._errors import CompilationLimitWarning, UnguardedValueWarning, UnsupportedError
+from thunder_amp._errors import CompilationLimitWarning, PolicyError, UnsupportedError, summary
 from thunder_amp._jit.entry import Entry
+from thunder_amp._jit.fallback import Call, Fallback, PartFallback
 from thunder_amp._jit.options import Options
+from thunder_amp._jit.refusal import Reason, Refusal
 from thunder_amp._jit.stats import Stats
 from thunder_amp._policy import require_matches
-from thunder_amp._state import MODE_NAMES, modes
+from thunder_amp._state import changed_modes, modes, untraceable_mode
+from thunder_amp._torch.autograd import top_saved_tensor_hooks
+from thunder_amp._torch.frames import MODULE_CALL
 
 Tensor = torch.Tensor
+Modes = tuple[Hashable, ...]
 
 _MOST_KEYS = 4096
 # A function may be switched between more settings than it should be compiled for shapes.
 _SETTINGS_PER_SHAPE = 8
+# Tracing may itself change what it read, by a lazy import for one, so a new trace need not fit the call that made it.
+_TRIES = 3
 _tracing = threading.local()
 _eager_threads: list[int] = []
 
@@ -51,168 +56,193 @@ def _shapes(values: Any, nested: bool = False) -> tuple[Any, ...]:
 
 
 class Compiler:
-    def __init__(self, options: Options, name: str, sizes: SizeHistory | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        name: str,
+        sizes: SizeHistory | None = None,
+        *,
+        family: list["Compiler"] | None = None,
+        make_fallback: Callable[[Stats], PartFallback] | None = None,
+    ) -> None:
+        """The compilers of one `family` have the same options, and use each other's traces where the guards allow."""
         self.options, self.name, self.stats = options, name, Stats()
         self._entries: list[Entry] = []
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
+        self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
         self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
         self._symbolic = options.symbolic
-        self._warned_of_limit = False
+        self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
+        self._limit: Reason | None = None
+        self._family = family
+        if family is not None:
+            family.append(self)
+        self._fallback = make_fallback(self.stats) if make_fallback else Fallback(options, name, self.stats, Compiler)
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _eager_threads and threading.get_ident() in _eager_threads:
             return fn(*args, **kwargs)
-        key = modes(), _shapes((*args, *kwargs.values()) if kwargs else args)
-        for entry in self._by_key.get(key, ()):
+        try:
+            key = modes(), _shapes((*args, *kwargs.values()) if kwargs else args)
+            entries = self._by_key.get(key, ())
+        except TypeError:  # symbolic sizes, from some other tracer
+            key, entries = (modes(), ()), ()
+        for entry in entries:
             result = entry.call(fn, args, kwargs, self.stats)
             if type(result) is not Check:
                 return result
         if getattr(_tracing, "active", False):  # called by code that an outer trace runs natively
             return fn(*args, **kwargs)
-        # Tracing may itself change what it read, by a lazy import for one, so one more try is allowed.
-        for _ in range(3):
-            found = self._find_or_compile(key[0], fn, args, kwargs)
-            if found is None:
-                self.stats.eager_calls += 1
-                return fn(*args, **kwargs)
-            if self.options.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
+        return self._run_new(key, Call(fn, args, kwargs))
+
+    def _run_new(self, key: tuple[Modes, Hashable], call: Call) -> Any:
+        """A call that none of the traces for its key fits."""
+        if (mode := untraceable_mode()) is not None:
+            return self._give_up(call, f"It is called under {mode}, which a compiled function would bypass.")
+        for _ in range(_TRIES):
+            found = self._find_or_compile(key[0], call)
+            if isinstance(found, Failure):
+                return self._after_failure(found, key[0], call)
+            if isinstance(found, Reason):
+                return self._fallback.run(call, found, compile_parts=found is not self._limit)
+            if self._is_caching:
                 if len(self._by_key) >= _MOST_KEYS:
                     self._by_key.clear()
                 self._by_key[key] = (found, *(entry for entry in self._by_key.get(key, ()) if entry is not found))
-            result = found.call(fn, args, kwargs, self.stats)
+            result = found.call(*call, self.stats)
             if type(result) is not Check:
                 return result
-        raise UnsupportedError(f"{self.name} reads a value that is different each time it is looked at: {result.text}.")
+        unstable = UnsupportedError(f"It reads a value that is different each time it is looked at: {result.text}.")
+        return self._after_failure(Failure(unstable), key[0], call)
 
-    def _find(self, now: tuple[Hashable, ...], *call: Any) -> tuple[Entry | None, list[Check]]:
+    def _give_up(self, call: Call, cause: str) -> Any:
+        if self.options.fullgraph:
+            raise UnsupportedError(f"{self.name} cannot be compiled here. {cause}")
+        return self._fallback.run(call, Reason(cause), compile_parts=False)
+
+    def _after_failure(self, failure: Failure, now: Modes, call: Call) -> Any:
+        if self.options.fullgraph or isinstance(failure.error, PolicyError):
+            raise failure.for_the_user()
+        reason = Reason.of(failure)
+        refusal = Refusal(failure, now, self._refusals.get((now, reason.key)))
+        if isinstance(failure.error, UnsupportedError):
+            self._refusals[now, reason.key] = refusal
+            return self._fallback.run(call, reason, compile_parts=True)
+        # Most likely the function's own error, which eager raises too, and should raise without delay. But under a
+        # checkpoint this call must run as the next one will.
+        result = self._fallback.run(call, reason, compile_parts=top_saved_tensor_hooks(True) is not None, tell=False)
+        self._refusals[now, reason.key] = refusal
+        self._fallback.tell(reason)
+        return result
+
+    def _find(self, now: Modes, call: Call) -> tuple[Entry | Reason | None, list[Check]]:
         failures = []
         for entry in reversed(self._entries):
             if entry.modes == now:
                 if (failure := entry.call(*call, None)) is None:
                     return entry, []
                 failures.append(failure)
+        for refusal in list(self._refusals.values()):
+            if refusal.modes == now and refusal.fits(*call):
+                return refusal.reason, []
         return None, failures
 
-    def _find_or_compile(self, now: tuple[Hashable, ...], *call: Any) -> Entry | None:
-        """None if the call is to run eagerly."""
-        entry, failures = self._find(now, *call)
-        if entry is not None or self._over_limit(now, failures):
-            return entry
-        with compiling(f"tracing {self.name}"):
-            entry, failures = self._find(now, *call)  # another thread may have been first
-            if entry is None:
-                entry = self._compile(now, failures, *call)
-        return entry
+    def _borrow(self, now: Modes, call: Call) -> Entry | Reason | None:
+        """What another compiler of the family has found out about such a call."""
+        for other in self._family or ():
+            found = None if other is self else other._find(now, call)[0]
+            if isinstance(found, Entry):
+                self._entries.append(found)
+                self._sizes.update(other._sizes)
+            elif found is not None:
+                self._refusals[now, found.key] = other._refusals[now, found.key]
+            if found is not None:
+                return found
+        return None
 
-    def _over_limit(self, now: tuple[Hashable, ...], failures: list[Check]) -> bool:
+    def _find_or_compile(self, now: Modes, call: Call) -> Entry | Reason | Failure:
+        found, failures = self._find(now, call)
+        if (found := found or self._over_limit(now, failures)) is not None:
+            return found
+        with compiling(f"tracing {self.name}"):
+            found, failures = self._find(now, call)  # another thread may have been first
+            return found or self._borrow(now, call) or self._compile(now, failures, call)
+
+    def _over_limit(self, now: Modes, failures: list[Check]) -> Reason | None:
         if not failures:
-            return False
-        limit = self.options.max_compilations
+            return None
+        limit, cause = self.options.max_compilations, failures[0]
         for_shapes = sum(
             entry.modes == now and (entry.cause is None or entry.cause.about_shape) for entry in self._entries
         )
-        cause = failures[0]
-        if len(failures) < limit * _SETTINGS_PER_SHAPE and not (cause.about_shape and for_shapes >= limit):
-            return False
-        if not self._warned_of_limit:
-            self._warned_of_limit = True
-            warnings.warn(
-                f"{self.name} has been compiled {len(failures)} times, and now {cause.text}. Calls that fit none of "
-                "those compilations run eagerly. Pad the inputs to a few shapes, pass changing numbers as tensors, "
-                f"or raise max_compilations (now {limit}).",
-                CompilationLimitWarning,
-                stacklevel=5,
-            )
-        return True
-
-    def _compile(self, now: tuple[Hashable, ...], failures: list[Check], *call: Any) -> Entry:
-        cause = failures[0] if failures else None
-        sizes_vary = any(failure.about_shape for failure in failures) or any(
-            any(flags) for _, flags in self._sizes.values()
+        if cause.about_shape and for_shapes >= limit:
+            count = f"{for_shapes} times for shapes, which is max_compilations"
+        elif len(failures) >= limit * _SETTINGS_PER_SHAPE:
+            count = f"{len(failures)} times, which is {_SETTINGS_PER_SHAPE} times max_compilations"
+        else:
+            return None
+        self._limit = self._limit or Reason(
+            f"It has been compiled {count}, and now {cause.text}. Calls that fit none of those compilations run "
+            "eagerly. Pad the inputs to a few shapes, pass changing numbers as tensors, or raise max_compilations.",
+            warning=CompilationLimitWarning,
         )
-        captured = None
-        if self._symbolic and sizes_vary:
-            try:
-                captured = self._capture(*call, symbolic=True)
-            except Exception as error:  # with fixed sizes it may well work; if not, that error is the clearer one
-                without_symbols = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
-        if captured is None:
-            captured = self._capture(*call, symbolic=False)
-            if self._symbolic and sizes_vary:
-                self._symbolic = False
-                self.stats.recompilations.append(
-                    f"sizes are fixed from here on, as symbolic ones failed ({without_symbols})"
-                )
+        return self._limit
+
+    def _compile(self, now: Modes, failures: list[Check], call: Call) -> Entry | Failure:
+        cause = failures[0] if failures else None
+        captured = self._capture_for_sizes(failures, call)
+        if isinstance(captured, Failure):
+            return captured
         # A function's modules are known only now. One of Dynamo's graphs sees just a part of them.
-        if self.options.policy and not self.stats.cache_misses and not isinstance(call[0], Graph):
+        if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, Graph):
             require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
-        self._report(captured.unguarded)
         entry = Entry(captured, self.options, now, torch.is_grad_enabled(), cause)
         if self._entries:
-            changed = [
-                name for name, old, new in zip(MODE_NAMES, self._entries[-1].modes, now, strict=True) if old != new
-            ]
-            self.stats.recompilations.append(cause.text if cause else f"{' and '.join(changed)} changed")
+            self.stats.recompilations.append(cause.text if cause else changed_modes(self._entries[-1].modes, now))
         self._sizes.update(captured.sizes)
         self.stats.cache_misses += 1
-        if self.options.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
+        if self._is_caching:
             self._entries.append(entry)
         return entry
 
-    def _capture(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, symbolic: bool
-    ) -> Capture:
+    def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
+        """With symbols for the sizes that vary, if that can be done."""
+        have_varied = any(any(flags) for _, flags in self._sizes.values())
+        if not (self._symbolic and (have_varied or any(failure.about_shape for failure in failures))):
+            return self._capture(call, symbolic=False)
+        if isinstance(with_symbols := self._capture(call, symbolic=True), Capture):
+            return with_symbols
+        if isinstance(fixed := self._capture(call, symbolic=False), Capture):
+            self._symbolic = False
+            self.stats.recompilations.append(
+                f"sizes are fixed from here on, as symbolic ones failed ({summary(with_symbols.error)})"
+            )
+        return fixed
+
+    def _capture(self, call: Call, *, symbolic: bool) -> Capture | Failure:
         data = self.options.data
-        _tracing.active = True
         try:
+            _tracing.active = True
             return capture(
-                fn,
-                args,
-                kwargs,
-                argument_names=_argument_names(fn),
+                *call,
+                argument_names=_argument_names(call.fn),
                 history=self._sizes,
                 symbolic=symbolic,
                 policy=self.options.policy,
                 autograd=not data.disable_torch_autograd_support,
                 record_history=data.debug_options.record_interpreter_history,
             )
-        except Exception as error:
-            # On Python 3.10 a bare `raise` would bring the old traceback back.
-            raise error.with_traceback(_users_frames(error.__traceback__))  # noqa: B904
         finally:
             _tracing.active = False
 
-    def _report(self, unguarded: list[str]) -> None:
-        for what in unguarded:
-            message = f"{what}. That cannot be guarded: the trace keeps what it saw when it was made."
-            if self.options.data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR:
-                raise UnsupportedError(message)
-            warnings.warn(message, UnguardedValueWarning, stacklevel=6)
 
-
-def _argument_names(fn: Callable[..., Any]) -> list[str]:
+def _argument_names(fn: Any) -> list[str]:
     if isinstance(fn, Graph):
         return fn.argument_names
+    if getattr(fn, "__code__", None) is MODULE_CALL:
+        fn = fn.__self__.forward
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):  # a built-in without a signature
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback without the interpreter's frames, of which there are ten for each of the user's."""
-    kept = []
-    while traceback is not None:
-        filename = traceback.tb_frame.f_code.co_filename.replace("\\", "/")
-        if (
-            traceback.tb_next is None
-            or not filename.endswith(("thunder/core/interpreter.py", "_patches/interpreter.py"))
-            and "/_capture/python/" not in filename
-        ):
-            kept.append(traceback)
-        traceback = traceback.tb_next
-    result = None
-    for entry in reversed(kept):
-        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return result

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from thunder_amp._eager import is_detour
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import wrap
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.twin import CompiledModule, make_twin, original_of
 from thunder_amp._paths import ModulePaths, is_sharded
-from thunder_amp._policy import ModuleStack, Policy, require_matches, resolve
+from thunder_amp._policy import Policy, policy_within, require_matches
 
 
 class _Copyable(CompiledModule):
@@ -113,7 +114,7 @@ def outermost(paths: Sequence[str]) -> list[str]:
 
 def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.nn.Module:
     module = original_of(module)
-    if module._compiled_call_impl is not None:
+    if module._compiled_call_impl is not None and not is_detour(module._compiled_call_impl):
         raise UnsupportedError(f"This {type(module).__name__} is already compiled in place by its compile() method.")
     return make_twin(_Copyable, module, _ModuleForward(module, given))
 
@@ -137,12 +138,4 @@ def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping
 
 
 def _policy_within(policy: Policy, path: str, part: torch.nn.Module) -> Policy:
-    """What `policy` says about one submodule, in paths that start there."""
-    dtypes: dict[Any, torch.dtype] = {key: policy[key] for key in policy if str(key).startswith("torch.")}
-    stacks: dict[str, ModuleStack] = {}
-    for name, module in part.named_modules(remove_duplicate=False):
-        outer = stacks[name.rpartition(".")[0]] if name else []
-        stacks[name] = [*outer, (f"{path}.{name}" if name else path, type(module))]
-        if (override := resolve(policy, torch.nn.Module, stacks[name], ModulePaths())) is not None:
-            dtypes[name] = override.dtype
-    return Policy(dtypes)
+    return policy_within(policy, [(path, type(part))], part, ModulePaths())

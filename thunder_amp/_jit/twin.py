@@ -13,6 +13,7 @@ import torch
 
 from thunder_amp._capture import traced_as
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._torch.frames import CALL_OVERRIDE
 from thunder_amp._torch.tracing import TracingContext
 
 _set_class = vars(object)["__class__"].__set__
@@ -27,7 +28,7 @@ def _outside_dynamo(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 class CompiledModule:
     """Mixed into the module's own class. Twin and original have one `__dict__`, so neither can fall behind."""
 
-    __slots__ = ("_twin_original", "_twin_forward", "_twin_override")
+    __slots__ = ("_twin_original", "_twin_forward", "_twin_override", CALL_OVERRIDE)
     _twin_original: Any
     _twin_forward: Any
     _twin_override: Any  # trainers wrap `forward`; the original must not get the wrapper, which calls the twin
@@ -133,6 +134,7 @@ def make_twin(base: Any, module: Any, forward: Callable[..., Any]) -> torch.nn.M
     kind: Any = type(module)
     twin: torch.nn.Module = object.__new__(_twin_class(base, kind))
     state = {"__dict__": module.__dict__, "_twin_original": module, "_twin_forward": forward, "_twin_override": None}
+    state[CALL_OVERRIDE] = None  # its own, so that a detour of the original's calls does not take the twin's
     for name, value in state.items():
         object.__setattr__(twin, name, value)
     return twin

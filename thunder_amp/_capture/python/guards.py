@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import math
 import re
 from collections import OrderedDict, deque
@@ -15,7 +16,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,9 +59,16 @@ class Check:
     about_shape: bool = False
 
 
+class GuardStep(NamedTuple):
+    """An assignment to one of the guards' variables, or a condition."""
+
+    code: str
+    is_condition: bool
+
+
 class Guards:
     def __init__(self, symbolize: Callable[[str, int], Any]) -> None:
-        self.lines: list[str] = []
+        self.steps: list[GuardStep] = []
         self.checks: list[Check] = []
         self.constants: dict[str, Any] = {"same": same, "same_array": same_array}
         self.guard_state: Callable[[Source], None] = self.pin  # of an instance that native code looks into
@@ -81,8 +89,19 @@ class Guards:
     def require(self, condition: str, text: str, *, about_shape: bool = False) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.lines.append(f"if not ({condition}): return failed[{len(self.checks)}]")
+            self.steps.append(GuardStep(condition, True))
             self.checks.append(Check(text, about_shape))
+
+    def _assign(self, variable: str, code: str) -> None:
+        self.steps.append(GuardStep(f"{variable} = {code}", False))
+
+    @property
+    def lines(self) -> list[str]:
+        numbers = itertools.count()
+        return [
+            f"if not ({code}): return failed[{next(numbers)}]" if is_condition else code
+            for code, is_condition in self.steps
+        ]
 
     def source(self, value: Any) -> Source | None:
         return self._sources.get(id(value))
@@ -100,7 +119,7 @@ class Guards:
             self.require(f"{code} is {source.variable}", f"{path} is no longer the same object as {source.path}")
             return source
         source = self._sources[id(value)] = Source(f"v{len(self._sources)}", path, value)
-        self.lines.append(f"{source.variable} = {code}")
+        self._assign(source.variable, code)
         return source
 
     def read(self, code: str, value: Any, path: str, *, pin: bool = False, may_vary: bool = False) -> Any:
@@ -158,7 +177,7 @@ class Guards:
     def _bind(self, size: Any, code: str, path: str) -> None:
         if isinstance(size, Number) and size.symbols == (size.name,) and size.name not in self._bound_symbols:
             self._bound_symbols.add(size.name)
-            self.lines.append(f"{size.name} = {code}")
+            self._assign(size.name, code)
         else:
             self.require(f"{code} == {size}", f"the sizes of {path} changed", about_shape=True)
 
@@ -204,7 +223,7 @@ class Guards:
         elif all(map(is_literal, items)):
             self.require(f"same(tuple({listed}), {self.constant(tuple(items))})", changed)
         else:
-            self.lines.append(f"{variable}_items = list({listed})")
+            self._assign(f"{variable}_items", f"list({listed})")
             self.require(f"len({variable}_items) == {len(items)}", changed)
             for index, item in enumerate(items):
                 self.read(f"{variable}_items[{index}]", item, f"{path}[{index}]")
@@ -276,6 +295,13 @@ class Guards:
             self.identity_matters(key)
             if type(key).__hash__ is not object.__hash__:
                 self.escape(key, pin=True)
+
+    def refused_tensor(self, real: torch.Tensor) -> None:
+        """Guard what may keep a tensor out of a trace."""
+        source = self._sources[id(real)]
+        for name in ("dtype", "device", "layout", "is_nested", "names"):
+            if (value := getattr(real, name, None)) is not None:
+                self.read(f"{source.variable}.{name}", value, f"{source.path}.{name}")
 
     def tensor(self, real: torch.Tensor, meta: TensorMeta) -> None:
         """Guard what a trace assumes of a tensor that it computes with."""

@@ -5,6 +5,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -50,26 +51,33 @@ class Machine:
         self.attributes = Attributes(guards, self.effects, self.call, self.created)
         self.frames = Frames(self, record_history)
         self.lookasides: list[Lookasides] = []
-        self.failure: BaseException | None = None
+        self.modules: list[tuple[str, type]] = []  # those being called, outermost first: (path, class)
+        self.failure: UnsupportedError | None = None
+        self.failure_site = Site()  # that of the failure; without one, of the last error
+        self._last_error: BaseException | None = None
         self.native_site: Site | None = None  # set by code that has no frames here but knows its own lines
 
     def site(self) -> Site:
         """The innermost line of the user's own code; failing that, of torch's modules."""
+        module = self.modules[-1][0] if self.modules else None
         if self.native_site is not None:
-            return self.native_site
+            return replace(self.native_site, module=module)
         for packages in (_LIBRARIES, ("thunder", "thunder_amp")):
             for frame in reversed(self.frames.stack):
                 if not within(frame.globals.get("__name__", ""), packages):
-                    return Site(filename=frame.code.co_filename, line=frame.positions and frame.positions.lineno)
-        return Site()
+                    line = frame.positions and frame.positions.lineno
+                    return Site(filename=frame.code.co_filename, line=line, module=module)
+        return Site(module=module)
 
     def note_failure(self, error: BaseException) -> None:
         """The function may catch what we raise. The trace is lost all the same."""
+        if self.failure is not None or error is self._last_error:
+            return
+        self._last_error, self.failure_site = error, self.site()
         if isinstance(error, GuardOnDataDependentSymNode):
-            error = value_needed()
-        if self.failure is None and isinstance(error, UnsupportedError):
-            self.failure = UnsupportedError(f"{self.site()}: {error}")
-            self.failure.__cause__ = error.__cause__
+            self.failure = value_needed()
+        elif isinstance(error, UnsupportedError):
+            self.failure = error
 
     def load_global(self, namespace: dict[str, Any], name: str) -> Any:
         if namespace.get("__name__") == "thunder.core.interpreter":  # the helpers of its own handlers

@@ -53,10 +53,13 @@ def uncompiled(fn: Any) -> Any:
     return marks.get("_torchdynamo_orig_callable") if within(home(fn), ("torch._dynamo",)) else None
 
 
+def is_disabled(fn: types.FunctionType) -> bool:
+    return bool(fn.__dict__.get("_torchdynamo_disable")) and within(home(fn), ("torch._dynamo",))
+
+
 class TorchApi:
     def __init__(self, machine: Machine, recorder: Recorder, root: Any) -> None:
         self._machine, self._guards, self._recorder = machine, machine.guards, recorder
-        self.modules: list[tuple[str, type]] = []
         self.paths = ModulePaths()
         if isinstance(root, torch.nn.Module):
             self.paths.add(root, "")
@@ -88,12 +91,18 @@ class TorchApi:
         }
         self._table = {id(fn): (fn, lookaside) for fn, lookaside in table.items()}
 
+    @property
+    def modules(self) -> list[tuple[str, type]]:
+        return self._machine.modules
+
     def stand_in(self, fn: Any, lookaside: Callable[..., Any]) -> None:
         self._table[id(fn)] = fn, lookaside
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         if id(fn) in self._table:
             return self._table[id(fn)][1]
+        if type(fn) is types.FunctionType and is_disabled(fn):
+            raise UnsupportedError(f"{fn.__name__} is marked with torch.compiler.disable.")
         if (original := uncompiled(fn)) is not None:
             if getattr(getattr(fn, "_lc_cd", None), "compile_options", {}).get("policy"):
                 raise UnsupportedError(
@@ -142,11 +151,11 @@ class TorchApi:
         modules = list(modules)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            outer, self.modules = self.modules, list(modules)
+            outer, self._machine.modules = self.modules, list(modules)
             try:
                 return fn(*args, **kwargs)
             finally:
-                self.modules = outer
+                self._machine.modules = outer
 
         return call
 
@@ -194,6 +203,9 @@ class TorchApi:
             if has_backward_hooks or self._has_hooks(module, _FORWARD_HOOKS):
                 return machine.interpret(torch.nn.Module._call_impl, (module, *args), kwargs)  # type: ignore[arg-type]
             return machine.call(machine.attributes.get(module, "forward"), *args, **kwargs)
+        except Exception as error:
+            machine.note_failure(error)  # while the module is still known
+            raise
         finally:
             self.modules.pop()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import PolicyError
 from thunder_amp._ir import leaves
 from thunder_amp._policy import Override
 from thunder_amp._spellings import CONVERSIONS
@@ -88,8 +88,8 @@ def run_overridden(
     return result
 
 
-def refusal_to_write(override: Override) -> UnsupportedError:
-    return UnsupportedError(
+def refusal_to_write(override: Override) -> PolicyError:
+    return PolicyError(
         f"This call writes into an argument, so the Policy's {override.key!r} cannot make it {override.dtype}: "
         "the write would go to a copy. Give the key that argument's dtype, or leave it out."
     )

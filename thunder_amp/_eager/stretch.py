@@ -1,0 +1,103 @@
+"""A stretch of code that runs eagerly, from one call of a function or a module down to the modules that it calls."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from thunder_amp._capture.tensors.overrides import autocast_devices, is_overridable
+from thunder_amp._eager.detours import detoured, this_thread
+from thunder_amp._eager.overriding import call_overridden, modules_in
+from thunder_amp._paths import ModulePaths
+from thunder_amp._policy import ModuleStack, Policy, resolve
+from thunder_amp._torch.frames import is_compiling_disabled, recomputations
+from thunder_amp._torch.modes import without_function_mode
+
+# Takes the stretch that the module's own code would be, the module, and its arguments.
+CallPart = Callable[["Stretch", torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@dataclass(eq=False)
+class Stretch(TorchFunctionMode):
+    """It is entered as a function mode only if there is a Policy to follow."""
+
+    paths: ModulePaths
+    policy: Policy | None
+    modules: ModuleStack  # those that it lies in
+    parts: Sequence[torch.nn.Module] = ()  # the modules whose calls go to `call_part`
+    call_part: CallPart | None = None
+
+    @property
+    def has_policy(self) -> bool:
+        return bool(self.policy or self.paths.policies)
+
+    def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `fn` from outside any stretch."""
+        with detoured(self.parts):
+            return self.run(fn, args, kwargs)
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = this_thread.handler
+        try:
+            this_thread.handler = self._call_module
+            with self if self.has_policy else contextlib.nullcontext():
+                return fn(*args, **kwargs)
+        finally:
+            this_thread.handler = outer
+
+    def _frames(self) -> list[FrameType]:
+        """Those of this stretch, innermost first."""
+        frames = []
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame.f_code is not _RUN:
+            frames.append(frame)
+            frame = frame.f_back
+        self._follow_into_recomputations(frames)
+        return frames
+
+    def _follow_into_recomputations(self, frames: list[FrameType]) -> None:
+        """A checkpoint runs its function again in the backward, where it must do exactly what it does now."""
+        for index, holder, name in recomputations(frames):
+            if type(recompute := getattr(holder, name)) is not _Recomputation:
+                outside = frames[index:]
+                again = replace(self, modules=self._modules(outside))
+                if is_compiling_disabled(outside):
+                    again.call_part = None
+                setattr(holder, name, _Recomputation(again.start, recompute))
+
+    def _modules(self, frames: list[FrameType]) -> ModuleStack:
+        return modules_in(frames, self.paths, self.modules, learn=True) if self.has_policy else self.modules
+
+    def _call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frames = self._frames()
+        if self.call_part is None or module not in self.paths or is_compiling_disabled(frames):
+            return module._call_impl(*args, **kwargs)
+        outer = self._modules(frames)
+        path = self.paths.of(module, outer[-1][0] if outer else "")
+        inner = Stretch(self.paths, self.policy, [*outer, (path, type(module))], self.parts, self.call_part)
+        try:
+            this_thread.handler = None
+            with without_function_mode(self):
+                return self.call_part(inner, module, args, kwargs)
+        finally:
+            this_thread.handler = self._call_module
+
+    def __torch_function__(self, fn: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_overridable(fn, kwargs) or not (devices := autocast_devices((args, kwargs))):
+            return fn(*args, **kwargs)
+        override = resolve(self.policy, fn, self._modules(self._frames()), self.paths)
+        return call_overridden(fn, args, kwargs, override, devices) if override else fn(*args, **kwargs)
+
+
+class _Recomputation(functools.partial[Any]):
+    """A checkpoint's function that has been put into its stretch."""
+
+
+_RUN = Stretch.run.__code__

@@ -1,0 +1,33 @@
+"""What the frames of torch's own Python functions say about the code that runs below them."""
+
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# An attribute that `nn.Module.__call__` calls, if it is set, in place of the hooks and `forward`.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+_CHECKPOINT = torch.utils.checkpoint.checkpoint.__wrapped__.__code__  # type: ignore[attr-defined]
+_REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
+_DISABLED = torch.compiler.disable(lambda: None).__code__
+_DISABLED_BY_TORCH = torch.utils.checkpoint.checkpoint.__code__
+
+
+def recomputations(frames: Sequence[FrameType]) -> Iterator[tuple[int, Any, str]]:
+    """For each checkpoint: its index in `frames`, and the object and the attribute that hold what it will run again."""
+    for index, frame in enumerate(frames):
+        if frame.f_code is _REENTRANT_CHECKPOINT:
+            yield index, frame.f_locals["ctx"], "run_function"
+        elif frame.f_code is _CHECKPOINT and (generator := frame.f_locals.get("gen")) is not None:
+            if generator.gi_frame is not None:
+                yield index, generator.gi_frame.f_locals["new_frame"], "recompute_fn"
+
+
+def is_compiling_disabled(frames: Sequence[FrameType]) -> bool:
+    """Whether one of them is the user's `torch.compiler.disable`."""
+    callers = (frame.f_back for frame in frames if frame.f_code is _DISABLED)
+    return any(caller is None or caller.f_code is not _DISABLED_BY_TORCH for caller in callers)
