@@ -96,11 +96,28 @@ def test_thunders_options():
         ({"executors": "torch"}, "must be a list"),
         ({"max_compilations": 0}, "positive"),
         ({"transforms": [thunder_amp.AutocastTransform]}, "instances"),
+        ({"transforms": thunder_amp.AutocastTransform()}, "transforms must be a list"),
+        ({"cache": False}, "cache must be one of"),
+        ({"sharp_edges": True}, "sharp_edges must be one of"),
+        ({"debug_options": True}, "debug_options must be a DebugOptions"),
+        ({"fullgraph": "no"}, "fullgraph must be a bool"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         thunder_amp.jit(affine, **options)
+
+
+def test_options_as_people_type_them():
+    fn = thunder_amp.jit(affine, executors=(" Torch",), cache="No_Caching", weight_cache="Always", transforms=None)
+    assert is_ours(fn) and is_ours(fn) and thunder.cache_misses(fn) == 2
+
+
+def test_a_decorator_with_options():
+    fn = thunder_amp.jit(executors=["torch"], cache="no caching")(affine)
+    assert is_ours(fn) and is_ours(fn) and thunder.cache_misses(fn) == 2
+    with pytest.raises(TypeError, match="Did you mean 'executors'"):
+        thunder_amp.jit(executor=["torch"])
 
 
 class Spy(thunder.Transform):

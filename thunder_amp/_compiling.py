@@ -1,6 +1,7 @@
 """The one lock that compilations take, and the line that shows a long one's progress on a terminal."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ _SAME_COMPILATION_SECONDS = 1.0
 
 # Fake tensors, FX and Inductor all keep process-wide state while they work.
 _lock = threading.RLock()
+_LONGEST_WAIT_TO_FORK = 60.0  # the thread that compiles might be waiting for the one that forks
 
 
 class _Progress:
@@ -64,3 +66,29 @@ def compiling(step: str) -> Iterator[None]:
                 yield
         finally:
             _progress.steps.pop()
+
+
+class _Fork(threading.local):
+    """A fork waits for another thread's compilation, or the child would inherit its locks and half-made state."""
+
+    holds_lock = False
+
+    def before(self) -> None:
+        self.holds_lock = _lock.acquire(timeout=_LONGEST_WAIT_TO_FORK)
+
+    def in_parent(self) -> None:
+        if self.holds_lock:
+            _lock.release()
+
+    def in_child(self) -> None:
+        global _lock
+        if self.holds_lock:
+            _lock.release()
+        else:
+            _lock = threading.RLock()
+            _progress.steps.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    _fork = _Fork()
+    os.register_at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)

@@ -37,6 +37,14 @@ def test_a_subclass_sees_the_resize_it_knows():
     assert seen == [torch.Tensor.resize_]
 
 
+@pytest.mark.parametrize(
+    "grow",
+    [lambda x: x.resize_(9), lambda x: x.resize_as_(torch.empty(9)), lambda x: torch.resize_as_(x, torch.empty(9))],
+)
+def test_a_cached_weight_can_grow(weight, grow):
+    assert grow(weight.requires_grad_(False)).fill_(2).sum() == 18
+
+
 def test_dynamo_runs_the_wrapped_calls():
     def function(x):
         return torch.ops.aten._lazy_clone(x).sin().resize_as_(x.view(2, 2))

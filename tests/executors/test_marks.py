@@ -1,5 +1,6 @@
 """A kernel reads a weight without clearing the mark by which the weight cache sees writes."""
 
+import gc
 import weakref
 
 import torch
@@ -26,4 +27,5 @@ def test_a_weight_that_is_marked_after_the_first_call_stays_marked_and_is_not_ke
     assert_same(fn(weights[1]), scaled(weights[1]))
     storage = weakref.ref(flat.untyped_storage())
     del flat, weights, weight
+    gc.collect()
     assert storage() is None

@@ -52,8 +52,9 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
 
     UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
     if _resizing_breaks_marked_storage():
-        for name in ("resize_", "resize_as_"):
-            setattr(Tensor, name, _unmarking(getattr(Tensor, name)))
+        _intercept(torch.ops.aten.resize_as_.default, functools.partial(_unmark_arguments, [0]))
+        # Half of torch's kernels call the operator `resize_`, so only the method can be wrapped at no cost to them.
+        Tensor.resize_ = _unmarking(Tensor.resize_)  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -91,8 +92,9 @@ def _unmark_arguments(positions: list[int], *args: Any) -> None:
 
 
 def _unmark_tensor(tensor: Tensor) -> None:
-    if tensor.layout is torch.strided and watch.is_marked(tensor):
-        watch.unmark(tensor.untyped_storage())
+    storage = watch.plain_storage(tensor)
+    if storage is not None and watch.is_marked(tensor):
+        watch.unmark(storage)
 
 
 def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -100,8 +102,7 @@ def _unmarking(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(method)
     def unmark_first(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with no_function_modes():
-            if watch.plain_storage(tensor) is not None:
-                _unmark_tensor(tensor)
+            _unmark_tensor(tensor)
         return method(tensor, *args, **kwargs)
 
     return unmark_first

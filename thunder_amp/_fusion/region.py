@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from thunder_amp._compiling import compiling
@@ -15,10 +14,14 @@ from thunder_amp._fusion.backend import Backend, Kernel
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.copy_on_write import sparing_marks
+from thunder_amp._torch.graphs import record_graph
+from thunder_amp._torch.plain import are_plain, in_dual_level, likeness_test
 from thunder_amp._torch.storage import is_out_of_memory
 from thunder_amp._torch.tracing import FakeTensorMode, LocalSource
 
 _MOST_REMEMBERED = 1024
+
+_thread_count = torch.get_num_threads
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Body:
     tensors: Sequence[Value]
     symbols: Sequence[str]
     outputs: Sequence[Value]
+
+    @property
+    def numbers(self) -> set[Number]:
+        return {x for op in self.ops for x in op.inputs if isinstance(x, Number)}
 
     def run(self, *args: Any) -> tuple[torch.Tensor, ...]:
         """Op by op: on fakes to make the graph, and on real tensors when there is no kernel."""
@@ -54,13 +61,14 @@ class Body:
         return repr(map_leaves(describe, (self.tensors, self.symbols, ops, self.outputs)))
 
 
-# For a backend and a signature: the kernels compiled so far, each with the test of the sizes that it is right for.
+# A kernel, with the test of the sizes that it is right for.
 _Variant = tuple[Callable[[Sequence[int]], bool], Kernel | None]
 _UNFUSED: _Variant = (lambda sizes: True, None)
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
-def _variants(backend: Backend, signature: str) -> list[_Variant]:
+def _variants(backend: Backend, signature: str, threads: int | None) -> list[_Variant]:
+    """The kernels compiled so far. One for the CPU has a slot for each thread, and would crash with more."""
     return []
 
 
@@ -70,12 +78,23 @@ class Region:
         self.unfused_because: str | None = None
         self._count = len(body.tensors)
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        # For a number of threads and the symbols' values: the kernel that ran last, and the test of what it may get.
+        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Kernel]] = {}
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         count = self._count
-        key = (*map(torch.Tensor.stride, args[:count]), *args[count:])
+        tensors, setting = args[:count], (_thread_count(), *args[count:])
+        latest = self._latest.get(setting)
+        if latest is not None and latest[0](*tensors) and not in_dual_level():
+            return latest[1](*args)
+        if not are_plain(tensors):
+            return self.body.run(*args)
+        key = (*setting, *((x.dtype, x.shape, x.stride()) for x in tensors))
         kernel = self._kernels.get(key)
-        return kernel(*args) if kernel else self._first_call(key, args)
+        if kernel is None:
+            return self._first_call(key, args)
+        self._latest[setting] = likeness_test(tensors), kernel
+        return kernel(*args)
 
     def _first_call(self, key: tuple[Any, ...], args: Sequence[Any]) -> Sequence[torch.Tensor]:
         """nvFuser and Triton finish compiling only when they see real tensors, so this call may still fail."""
@@ -85,7 +104,7 @@ class Region:
         except Exception as error:
             if kernel == self.body.run or is_out_of_memory(error):
                 raise
-            _variants(self.backend, self.body.signature())[:] = [_UNFUSED]
+            self._variants()[:] = [_UNFUSED]
             self._kernels[key] = self.body.run
             self._warn(error)
         return self.body.run(*args)
@@ -104,7 +123,7 @@ class Region:
         symbols = dict(zip(body.symbols, sizes, strict=True))
         # An unfused op may return another layout or dtype than its fake version promised.
         relaid: dict[int, list[int]] = {}
-        usable = True
+        usable = all(number.is_exact_in_kernels(symbols) for number in body.numbers)
         for index, (value, tensor) in enumerate(zip(body.tensors, args, strict=False)):
             shape, strides = value.meta.evaluate(symbols)
             usable &= tensor.dtype is value.meta.dtype and list(tensor.shape) == shape
@@ -116,13 +135,18 @@ class Region:
             kernel = sparing_marks(kernel, args[: self._count])
         if len(self._kernels) >= _MOST_REMEMBERED:
             self._kernels.clear()
+            self._latest.clear()
         chosen = self._kernels[key] = (
             body.run if kernel is None else _after_relaying(kernel, relaid) if relaid else kernel
         )
         return chosen
 
+    def _variants(self) -> list[_Variant]:
+        on_cpu = self.body.ops[0].tensors[0].meta.device.type == "cpu"
+        return _variants(self.backend, self.body.signature(), _thread_count() if on_cpu else None)
+
     def _kernel_for(self, sizes: Sequence[int]) -> Kernel | None:
-        variants = _variants(self.backend, self.body.signature())
+        variants = self._variants()
         for fits, kernel in variants:
             if fits(sizes):
                 return kernel
@@ -144,7 +168,7 @@ class Region:
                 with FakeTensorMode(shape_env=shape_env, static_shapes=True):
                     metas = [x.meta for x in self.body.tensors]
                     inputs = [torch.empty_strided(*m.evaluate(values), dtype=m.dtype, device=m.device) for m in metas]
-                    graph = make_fx(lambda *args: self.body.run(*args))(*inputs, *symbols)
+                    graph = record_graph(self.body.run, [*inputs, *symbols])
                 kernel = self.backend.compile(graph, [*inputs, *symbols])
         except Exception as error:
             self._warn(error)

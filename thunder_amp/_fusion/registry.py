@@ -35,11 +35,11 @@ def choose(executors: Sequence[Any] | None) -> tuple[Backend, ...]:
         return tuple(_DEFAULTS)
     if isinstance(executors, str) or not isinstance(executors, Sequence):
         raise TypeError(f"executors must be a list, such as ['torch'], not {executors!r}")
-    names = [getattr(executor, "name", executor) for executor in executors]
+    names = [str(getattr(executor, "name", executor)).strip().lower() for executor in executors]
     names = [_THUNDERS_NAMES.get(name, name) for name in names]
     for name in names:
         if name not in (*_BACKENDS, *_TORCH):
-            near = difflib.get_close_matches(str(name), [*_BACKENDS, "torch"], n=1)
+            near = difflib.get_close_matches(name, [*_BACKENDS, "torch"], n=1)
             raise ValueError(
                 f"thunder_amp has no executor {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}. Its traces "
                 f"hold ATen ops, which {', '.join(map(repr, _BACKENDS))} and 'torch' can run."

@@ -1,5 +1,6 @@
 """What the names in a trace stand for: tensors, sizes that vary from call to call, and Python objects."""
 
+import ast
 import keyword
 import math
 import re
@@ -22,6 +23,8 @@ SIZE_FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch, "max": torch.sym
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Sizes that depend on tensor values have no example; this stands in where only an estimate is needed.
 _UNKNOWN_SIZE = 64
+# A kernel works on 64-bit ints and floats. Both hold every int up to this.
+_LARGEST_EXACT_INT = 2**53
 
 
 class Handle(Proxy):
@@ -62,6 +65,12 @@ class Number(Proxy):
 
     def evaluate(self, symbols: Mapping[str, Any]) -> Any:
         return eval(self.name, SIZE_FUNCTIONS, symbols)
+
+    def is_exact_in_kernels(self, symbols: Mapping[str, Any]) -> bool:
+        """Whether no step of working it out needs Python's unbounded ints."""
+        steps = [node for node in ast.walk(ast.parse(self.name)) if isinstance(node, (ast.Name, ast.BinOp, ast.Call))]
+        results = [eval(ast.unparse(step), SIZE_FUNCTIONS, symbols) for step in steps]
+        return all(abs(result) <= _LARGEST_EXACT_INT for result in results if isinstance(result, int))
 
     def type_string(self) -> str:
         return "number"

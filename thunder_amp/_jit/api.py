@@ -1,23 +1,29 @@
 """The ways in: `thunder_amp.jit`, `install()`, and `thunder.jit` with our transform."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 import torch
 
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import compile_function
 from thunder_amp._jit.module import compile_module
-from thunder_amp._jit.options import Options
+from thunder_amp._jit.options import Options, checked
 from thunder_amp._patches.entry import route_jit, stock_jit
 from thunder_amp._transforms.autocast import AutocastTransform
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
+_NOT_GIVEN: Any = object()
 _installed = False
 
 
-def jit(fn: Compilable, /, **options: Any) -> Compilable:
+@overload
+def jit(fn: Compilable, /, **options: Any) -> Compilable: ...
+@overload
+def jit(**options: Any) -> Callable[[Compilable], Compilable]: ...
+def jit(fn: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     """Compile a function or a module, so that under `torch.autocast` it casts as eager does and fuses the casts.
 
     It takes the options of `thunder.jit`, and:
@@ -26,13 +32,17 @@ def jit(fn: Compilable, /, **options: Any) -> Compilable:
     - `policy`: a `Policy`, or a mapping to make one of, that overrides the dtype of some modules or ops.
     - `max_compilations`: how often to compile for new shapes before running them eagerly; 8 by default.
     - `fullgraph`: raise `UnsupportedError` for code that cannot be traced, instead of running it eagerly.
+
+    Given only options, it returns a decorator.
     """
+    if fn is _NOT_GIVEN:
+        return functools.partial(jit, **checked(options))
     if isinstance(fn, torch.nn.Module):
-        return cast(Compilable, compile_module(fn, options))
+        return compile_module(fn, options)
     if not callable(fn):
         raise TypeError(f"jit() takes a function or a module, not {type(fn).__name__}")
     compiler = Compiler(Options.parse(fn, options), getattr(fn, "__name__", type(fn).__name__))
-    return cast(Compilable, compile_function(compiler, fn))
+    return compile_function(compiler, fn)
 
 
 def install() -> None:

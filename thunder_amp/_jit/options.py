@@ -29,6 +29,12 @@ _WITHOUT_EFFECT = (
 )
 _OURS = ("weight_cache", "policy", "max_compilations", "fullgraph")
 _THUNDERS = ("executors", "transforms", "cache", "sharp_edges", "disable_torch_autograd", "debug_options", "langctx")
+_CHOICES = {
+    "weight_cache": typing.get_args(Lifetime),
+    "cache": ("constant values", "symbolic values", "same input", "no caching"),
+    "sharp_edges": ("allow", "warn", "error"),
+}
+_TYPES = {"fullgraph": bool, "disable_torch_autograd": bool, "debug_options": thunder.DebugOptions}
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,8 @@ class Options:
 
     @classmethod
     def parse(cls, fn: Any, given: Mapping[str, Any]) -> "Options":
-        for name in given:
-            if name not in (*_OURS, *_THUNDERS, *_WITHOUT_EFFECT) and not name.startswith("nv_"):
-                near = difflib.get_close_matches(name, (*_OURS, *_THUNDERS), n=1)
-                raise TypeError(f"jit() has no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        given = checked(given)
         lifetime, limit = given.get("weight_cache", "auto"), given.get("max_compilations", 8)
-        if lifetime not in typing.get_args(Lifetime):
-            raise ValueError(f"weight_cache must be one of {typing.get_args(Lifetime)}, not {lifetime!r}")
-        if type(limit) is not int or limit < 1:
-            raise ValueError(f"max_compilations must be a positive int, not {limit!r}")
         policy = None if given.get("policy") is None else Policy(given["policy"])
         if policy is not None:
             given = {**given, "policy": policy}  # the user's mapping may change later
@@ -76,6 +75,33 @@ class Options:
         symbolic = given.get("cache") is None or data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
         fullgraph = bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR
         return cls(dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, symbolic, data)
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options without those that are None, which stands for the default. Raises for a wrong name or value."""
+    for name in given:
+        if name not in (*_OURS, *_THUNDERS, *_WITHOUT_EFFECT) and not name.startswith("nv_"):
+            near = difflib.get_close_matches(name, (*_OURS, *_THUNDERS), n=1)
+            raise TypeError(f"jit() has no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+    return {name: _checked_value(name, value) for name, value in given.items() if value is not None}
+
+
+def _checked_value(name: str, value: Any) -> Any:
+    if name in _CHOICES:
+        text = value.name if isinstance(value, (CACHE_OPTIONS, SHARP_EDGES_OPTIONS)) else str(value)
+        choice = text.strip().lower().replace("_", " ")
+        if choice not in _CHOICES[name]:
+            raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
+        return choice
+    if name in _TYPES and not isinstance(value, _TYPES[name]):
+        raise TypeError(f"{name} must be a {_TYPES[name].__name__}, not {value!r}")
+    if name == "max_compilations" and (type(value) is not int or value < 1):
+        raise ValueError(f"max_compilations must be a positive int, not {value!r}")
+    if name == "transforms" and not isinstance(value, Sequence):
+        raise TypeError(f"transforms must be a list, not {value!r}")
+    if name == "executors":
+        choose(value)
+    return value
 
 
 def _transforms(given: Sequence[Any]) -> list[Transform]:

@@ -1,0 +1,37 @@
+"""Whether a tensor is no more than its memory, which is all that a generated kernel reads."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+
+from thunder_amp._torch.dispatch import DispatchKey, is_key_included, keys_of
+
+_ORDINARY_KEYS = ("ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA")
+_ORDINARY = torch._C.DispatchKeySet(DispatchKey.Undefined)
+for _name in _ORDINARY_KEYS:
+    _ORDINARY = _ORDINARY.add(torch._C._dispatch_key_parse(_name))
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether nothing stands between an op on them and its kernel.
+
+    That rules out lazy conjugation, negation and zeros, subclasses that dispatch, the wrappers of `torch.func` and
+    `vmap`, dispatch modes, and tangents.
+    """
+    if is_key_included(DispatchKey.Python):
+        return False
+    if in_dual_level() and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        return False
+    return all((keys_of(tensor) | _ORDINARY) == _ORDINARY for tensor in tensors)
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments have the types, dispatch keys, dtypes, devices, shapes and strides of `tensors`,
+    and that the thread's dispatch modes are on or off as they are now. It fails if a tensor occurs twice."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
