@@ -12,7 +12,8 @@ import torch
 
 from thunder_amp._jit.function import compiler_of
 from thunder_amp._jit.module import compile_in_place, outermost
-from thunder_amp._jit.options import Options
+from thunder_amp._jit.options import checked
+from thunder_amp._trainers import follow_regions, switch_cache
 
 __all__ = ["ThunderAMP"]
 
@@ -36,16 +37,22 @@ class ThunderAMP(_Callback):
     """Compiles submodules of the LightningModule in place. The Trainer's `precision` turns mixed precision on.
 
     `modules` are paths or globs, such as `"encoder"` or `"encoder.layers.*"`; by default, each child that has
-    parameters. A container such as a ModuleList stands for its members. `options` are those of `thunder_amp.jit`.
+    parameters. A container such as a ModuleList stands for its members. They use the weight cache unless
+    `cache_enabled` is false, whatever the Trainer's own region says. `options` are those of `thunder_amp.jit`.
     """
 
-    def __init__(self, modules: str | Sequence[str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, modules: str | Sequence[str] | None = None, *, cache_enabled: bool = True, **options: Any
+    ) -> None:
         self.modules = None if modules is None else [modules] if isinstance(modules, str) else list(modules)
         if self.modules is not None and not (self.modules and all(isinstance(name, str) for name in self.modules)):
             raise ValueError(f"modules must hold one or more paths or globs, such as 'encoder', not {modules!r}")
         # Hydra passes its own list type.
         self.options = {name: list(value) if _is_list(value) else value for name, value in options.items()}
-        Options.parse(_is_list, self.options)  # a mistake should not wait until the data is loaded
+        checked(self.options)  # a mistake should not wait until the data is loaded
+        if not isinstance(cache_enabled, bool):
+            raise TypeError(f"cache_enabled must be a bool, not {cache_enabled!r}")
+        self.cache_enabled = cache_enabled
 
     @property
     def state_key(self) -> str:
@@ -53,7 +60,10 @@ class ThunderAMP(_Callback):
 
     # Not in `setup`: `configure_model` comes after that, and may only then make the modules, or shard them.
     def _compile(self, trainer: Any, pl_module: torch.nn.Module) -> None:
-        compile_in_place(pl_module, self._paths(pl_module), self.options)
+        for twin in compile_in_place(pl_module, self._paths(pl_module), self.options):
+            switch_cache(twin, self.cache_enabled)
+        if trainer is not None:
+            follow_regions(trainer.precision_plugin)
 
     on_fit_start = on_test_start = on_predict_start = _compile
 

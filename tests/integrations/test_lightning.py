@@ -10,6 +10,7 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
+from tests.cache.support import WeightCasts
 from tests.helpers import assert_same
 from thunder_amp.lightning import ThunderAMP
 
@@ -87,6 +88,68 @@ def test_every_stage_gives_eagers_results(package, precision, dtype):
     assert results[1][0][0].dtype is dtype
     stats = thunder.compile_stats(model.encoder)
     assert stats.calls == len(model.seen) + 4 and stats.cache_misses <= 3
+
+
+def count_casts(pl, stage, made, model=None, **settings):
+    """Of one weight, in two epochs of four batches or in one evaluation."""
+    model = model or make_model(pl)
+    trainer = make_trainer(pl, [made], limit_val_batches=0 if stage == "fit" else None, **settings)
+    with WeightCasts([model.encoder[0].weight]) as casts:
+        getattr(trainer, stage)(model, batches())
+    return casts.count
+
+
+@pytest.mark.parametrize(
+    ("stage", "cached", "uncached"), [("fit", 2, 8), ("validate", 1, 4), ("test", 1, 4), ("predict", 1, 4)]
+)
+def test_a_weight_is_cast_once_for_each_change(pl, stage, cached, uncached):
+    assert count_casts(pl, stage, callback(), accumulate_grad_batches=4) == cached
+    assert count_casts(pl, stage, callback(cache_enabled=False), accumulate_grad_batches=4) == uncached
+
+
+@pytest.mark.parametrize("place", ["step", "module", "plugin"])
+def test_the_users_own_region_can_turn_the_cache_off(pl, place):
+    model, uncached = make_model(pl), torch.autocast("cpu", cache_enabled=False)
+
+    class Uncached(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", cache_enabled=False):
+                return super().forward(x)
+
+    class Plugin(pl.plugins.MixedPrecision):
+        def autocast_context_manager(self):
+            return uncached
+
+    if place == "step":
+        model.predict_step = uncached(model.forward)
+    elif place == "module":
+        model.encoder = Uncached(*model.encoder)
+    settings = {"plugins": [Plugin("bf16-mixed", "cpu")], "precision": None} if place == "plugin" else {}
+    assert count_casts(pl, "predict", callback(), model, **settings) == 4
+
+
+def test_other_code_sees_the_region_that_the_trainer_opened(pl):
+    seen = []
+    for callbacks in ([], [callback("encoder")]):
+        model = make_model(pl)
+        model.heads[0].register_forward_hook(lambda *_: seen.append(torch.is_autocast_cache_enabled()))
+        trainer = make_trainer(pl, callbacks, limit_predict_batches=1)
+        trainer.predict(model, batches())
+    assert seen[0] == seen[1]
+    pickle.dumps(trainer.precision_plugin)  # as ddp_spawn does
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_round_a_compiled_module(pl, reentrant):
+    results = []
+    for callbacks in ([], [callback("heads")]):
+        model = make_model(pl)
+        type(model).forward = lambda self, batch: torch.utils.checkpoint.checkpoint(
+            self.heads[0], self.encoder(batch[0]), use_reentrant=reentrant
+        )
+        make_trainer(pl, callbacks, max_epochs=1, limit_val_batches=0).fit(model, batches())
+        results.append(dict(model.state_dict()))
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class _ModuleForward:
         self.module, self.given = module, dict(given)
         self.first_part: Any = None
         self.whole: Any = None
+        self.around: Callable[..., Any] | None = None  # if set, makes each call: around(forward, args, kwargs)
         self.is_settled = False
         self.generators: dict[str, torch.nn.Module] = {}
         self.last_generator: Any = None
@@ -69,7 +70,8 @@ class _ModuleForward:
         if not self.is_settled:
             self._settle()
         self.last_generator = None
-        return (self.whole if self.first_part is None else self.module.forward)(*args, **kwargs)
+        forward = self.whole if self.first_part is None else self.module.forward
+        return forward(*args, **kwargs) if self.around is None else self.around(forward, args, kwargs)
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:

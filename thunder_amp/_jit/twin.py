@@ -4,6 +4,7 @@ Inside another trace this file is interpreted like the user's own code.
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from operator import attrgetter
@@ -91,7 +92,9 @@ class _Forward(property):
             return twin._twin_override or types.MethodType(forward, twin)
 
         def assign(twin: CompiledModule, value: Any = None) -> None:
-            restored = getattr(value, "__func__", None) is forward and value.__self__ is twin
+            # accelerate takes its wrappers off by following `__wrapped__`, which leads past ours to the class's own.
+            function = getattr(value, "__func__", None)
+            restored = function in (forward, inspect.unwrap(forward)) and value.__self__ is twin
             object.__setattr__(twin, "_twin_override", None if restored else value)
 
         super().__init__(get, assign, assign)
