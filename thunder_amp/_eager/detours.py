@@ -53,12 +53,11 @@ def detoured(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
     try:
         with _lock:
             for module in modules:
-                state = vars(module)
-                if state.get(CALL_OVERRIDE) is None:
-                    state[CALL_OVERRIDE] = _Detour(module)
-                if is_detour(detour := state[CALL_OVERRIDE]):
-                    detour.users += 1
-                    detours.append(detour)
+                if vars(module).get(CALL_OVERRIDE) is None:
+                    module.__dict__[CALL_OVERRIDE] = _Detour(module)
+                if isinstance(found := vars(module)[CALL_OVERRIDE], _Detour):
+                    found.users += 1
+                    detours.append(found)
         yield
     finally:
         with _lock:

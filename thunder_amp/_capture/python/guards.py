@@ -57,6 +57,7 @@ class Check:
 
     text: str
     about_shape: bool = False
+    error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
 
 
 class GuardStep(NamedTuple):

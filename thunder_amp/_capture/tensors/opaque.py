@@ -32,7 +32,7 @@ def always(fn: Callable[..., Any]) -> bool:
 
 
 @dataclass
-class _OpaqueCall:
+class OpaqueCall:
     fn: Callable[..., Any]
     constants: list[Any]  # the flat arguments, with None for the tensors
     slots: list[int]
@@ -44,13 +44,17 @@ class _OpaqueCall:
     written: Sequence[int] = ()  # the tensors that it writes into
 
     def evaluate(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
-        arguments = list(self.constants)
         inputs = [x.detach().requires_grad_() if flag else x for x, flag in zip(tensors, self.needs_grad, strict=True)]
-        for slot, tensor in zip(self.slots, inputs, strict=True):
+        return inputs, self.run(inputs)
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """The call as the user made it, so that its results continue the history of `tensors`."""
+        arguments = list(self.constants)
+        for slot, tensor in zip(self.slots, tensors, strict=True):
             arguments[slot] = tensor
         args, kwargs = pytree.tree_unflatten(arguments, self.spec)
         with self.autocast.applied(), torch.set_grad_enabled(any(self.needs_grad)):
-            return inputs, self.fn(*args, **kwargs)
+            return self.fn(*args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Tape, list[torch.Tensor]]:
         # Hooks of an enclosing checkpoint would count what this graph saves as their own.
@@ -93,7 +97,7 @@ def _empty(recorder: Recorder, metas: Sequence[TensorMeta]) -> list[torch.Tensor
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, recorder: Recorder, call: _OpaqueCall, differentiable: list[bool], *fakes: torch.Tensor
+        ctx: Any, recorder: Recorder, call: OpaqueCall, differentiable: list[bool], *fakes: torch.Tensor
     ) -> Any:
         outputs = _empty(recorder, call.results)
         ctx.recorder, ctx.call, ctx.tape, ctx.fakes = recorder, call, Handle(recorder.names.numbered("tape")), fakes
@@ -156,7 +160,7 @@ def record(
             samples = [_sample(recorder, x) for x in fakes]
         except GuardOnDataDependentSymNode:
             raise value_dependent from cause
-        call = _OpaqueCall(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
+        call = OpaqueCall(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
         versions = [x._version for x in samples]
         try:
             _, result = call.evaluate(samples)

@@ -8,6 +8,7 @@ import torch
 
 from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._capture.tensors.fakes import Fakes, Input
+from thunder_amp._capture.tensors.history import History
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
@@ -53,6 +54,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.fakes, self.names = fakes, names
         self.ops: list[Op] = []
+        self.history = History()
         self.site: Callable[[], Site] = Site
         self.autocast: AutocastState | None = None  # at the current torch call; down here torch has switched it off
         self._input_for = input_for
@@ -81,6 +83,10 @@ class Recorder(TorchDispatchMode):
             raise UnsupportedError(f"A tensor was made in a way that torch's dispatcher does not show. {USE_DYNAMO}")
         return self._values[id(fake)][1]
 
+    def named_fakes(self) -> list[tuple[torch.Tensor, Value]]:
+        """Every fake so far, with its latest name."""
+        return list(self._values.values())
+
     def define(self, value: Any) -> Any:
         """Give a name to the result of an op."""
         if not isinstance(value, torch.Tensor):
@@ -101,6 +107,7 @@ class Recorder(TorchDispatchMode):
         """Record a call of something other than an operator."""
         with no_function_modes():
             self.ops.append(Op.call(target, map_leaves(self.name_of, args), output, site=self.site(), **more))
+            self.history.note(self.ops[-1], args)
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Op]]:
@@ -163,6 +170,7 @@ class Recorder(TorchDispatchMode):
             op = Op.call(target, named_args, output, named_kwargs, name=name, site=self.site(), **effects)
         if op.outputs or op.keep or op.mutates:
             self.ops.append(op)
+            self.history.note(op, (args, kwargs))
         self._read_new_sizes(op)
         return result
 
