@@ -270,7 +270,7 @@ def test_a_write_to_a_saved_value_raises_as_in_eager():
         unfused(spoil)(*leaves((2,))).sum().backward()
 
 
-def test_double_backward_is_refused_but_a_gradient_inside_is_traced():
+def test_a_gradient_inside_is_traced():
     def penalty(x, w):
         (slope,) = torch.autograd.grad((x @ w).tanh().sum(), x, create_graph=True)
         return slope.square().sum()
@@ -282,9 +282,6 @@ def test_double_backward_is_refused_but_a_gradient_inside_is_traced():
         return y, gradients(y, w)
 
     assert_like_eager(scenario, tolerance=ROUNDED)
-    (x,) = leaves((2,))
-    with pytest.raises(thunder_amp.UnsupportedError, match="double backward"):
-        torch.autograd.grad(unfused(torch.sin)(x).sum(), x, create_graph=True)
 
 
 def test_batch_norm_statistics_follow_train_and_eval():

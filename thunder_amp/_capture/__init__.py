@@ -1,23 +1,36 @@
 """Capture: run a function once on fake tensors, and get its traces, its guards and the code that ends a call."""
 
+from thunder_amp._capture.backward import Flow, flat
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graph
 from thunder_amp._capture.python.guards import Check, GuardStep
 from thunder_amp._capture.python.torch_api import ORIGINAL, traced_as, uncompiled
 from thunder_amp._capture.result import Capture, OutputKind
+from thunder_amp._capture.script import FunctionStep, Link, OpStep
 from thunder_amp._capture.session import capture
+from thunder_amp._capture.tensors.checkpoint import RandomState, get_random_state, swap_random_state
 from thunder_amp._capture.tensors.fakes import SizeHistory
+from thunder_amp._capture.tensors.opaque import OpaqueCall
 
 __all__ = [
     "ORIGINAL",
     "Capture",
     "Check",
     "Failure",
+    "Flow",
+    "FunctionStep",
     "Graph",
     "GuardStep",
+    "Link",
+    "OpStep",
+    "OpaqueCall",
     "OutputKind",
+    "RandomState",
     "SizeHistory",
     "capture",
+    "flat",
+    "get_random_state",
+    "swap_random_state",
     "traced_as",
     "uncompiled",
 ]

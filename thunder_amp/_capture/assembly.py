@@ -1,23 +1,26 @@
 """Puts a Capture together once the function has returned: its results, its backward and its epilogue."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from thunder_amp._capture import ending
+from thunder_amp._capture.backward import Backward, autograd_nodes, flat
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.rebuild import Builder
 from thunder_amp._capture.python.torch_api import TorchApi
-from thunder_amp._capture.result import Capture
+from thunder_amp._capture.result import Capture, OutputKind
+from thunder_amp._capture.script import Script, write_script
 from thunder_amp._capture.tensors.calls import Calls
 from thunder_amp._capture.tensors.fakes import Fakes, Input
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, leaves
 from thunder_amp._torch.dispatch import no_function_modes
 
@@ -33,13 +36,13 @@ class Session(Protocol):
     machine: Machine
     builtins: Builtins
     torch_api: TorchApi
-    unguarded: dict[str, None]
 
     def recording(self) -> contextlib.AbstractContextManager[None]: ...
     def raise_failure(self) -> None: ...
 
 
-def _invoke(fn: Callable[..., Any], *args: Any) -> None:
+def _invoke(fn: Callable[..., Any], causes: list[torch.Tensor], *args: Any) -> None:
+    """`causes` only show which gradients the call exists for."""
     fn(*args)
 
 
@@ -48,9 +51,14 @@ class Assembly:
         self.session, self.names, self.fakes, self.recorder = session, session.names, session.fakes, session.recorder
         self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
         self.outputs = ending.Outputs(self.recorder, self._variable_of)
-        self.differentiating: Site | None = None  # the call whose backward is being recorded
+        self._backward = Backward(self.recorder, self.calls)
         self._late: list[tuple[Handle, Callable[[], str]]] = []
         self._late_builder = Builder(self.guards, self.machine.created, self.outputs.detached_code, "held")
+
+    @property
+    def differentiating(self) -> Site | None:
+        """The call whose backward is being recorded."""
+        return self._backward.site
 
     def for_backward(self, value: Any) -> Handle:
         return self._add_late(lambda: self._late_builder.build(value))
@@ -78,7 +86,8 @@ class Assembly:
             self._late_builder.lines += [f"def {name}(*computed):", *(f"    {line}" for line in builder.lines)]
             return name
 
-        self.recorder.emit(_invoke, (self._add_late(define), *computed), None, name="python_effect", keep=True)
+        arguments = self._add_late(define), self._backward.causes, *computed
+        self.recorder.emit(_invoke, arguments, None, name="python_effect", keep=True)
 
     def finish(self, result: Any, autograd: bool, given: set[int]) -> Capture:
         recorder, outputs = self.recorder, self.outputs
@@ -86,20 +95,27 @@ class Assembly:
         for effect in (*self.machine.effects.log, *self.session.builtins.net_context_changes()):
             builder.replay(effect)
         returned = builder.build(result)
+        self._place_hooks(builder)
         late_code = [code() for _, code in self._late]
         cloned = ending.written_under_autograd(list(self.fakes.inputs.values()))
         copies = [f"{self._variable_of(source)}.copy_(out[{outputs.index(source.fake)}])" for source in cloned]
         named_outputs = outputs.named()
         forward_ops, recorder.ops = recorder.ops, []
 
-        trainable = autograd and any(source.edge is not None for source in self.fakes.inputs.values())
+        edges = [source.edge for source in self.fakes.inputs.values()]
+        trainable = autograd and (any(edges) or any(map(ending.is_new_leaf, outputs.fakes)))
         differentiable = [trainable and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
         kinds = outputs.kinds(differentiable)
         roots = [x for x, flag in zip(outputs.fakes, differentiable, strict=True) if flag]
         cotangents = ending.make_cotangents(recorder, roots)
         named_cotangents = [recorder.name_of(x) for x in cotangents]
-        grads = self._record_backward(roots, cotangents) if roots else []
+        nodes = autograd_nodes(roots)
+        recorder.history.check_seals(roots, nodes)
+        with self.fakes.scratch():
+            script = write_script(recorder, forward_ops, outputs.fakes, nodes) if roots else Script()
+        grads, inner_grads = self._record_backward(kinds, cotangents) if roots else ([], [])
         late_code += [code() for _, code in self._late[len(late_code) :]]
+        self._refuse_escaped_handles()
 
         inputs = list(self.fakes.inputs.values())
         symbols = self.fakes.symbol_numbers()
@@ -107,7 +123,7 @@ class Assembly:
         backward = None
         saved: list[Named] = []
         if roots:
-            grads += [None] * (len(forward_inputs) - len(grads))
+            grads += [None] * (len(forward_inputs) - len(grads)) + inner_grads
             own = [*named_cotangents, *(handle for handle, _ in self._late)]
             saved = _saved(forward_inputs, forward_ops, recorder.ops, own, grads)
             backward = Trace(
@@ -121,6 +137,8 @@ class Assembly:
                 "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
             ),
             backward=backward,
+            reached_inputs=[index for index, edge in enumerate(edges) if edge and edge.node in nodes],
+            script=script,
             output_kinds=kinds,
             cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
             weights=_weights(inputs, given),
@@ -133,29 +151,50 @@ class Assembly:
             epilogue=[*epilogue, f"return {returned}"],
             constants=self.guards.constants,
             sizes=self.fakes.sizes,
-            unguarded=list(self.session.unguarded),
             interpreter_log=self.machine.frames.runtime.interp_log,
         )
 
-    def _record_backward(self, roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> list[Value | None]:
+    def _place_hooks(self, builder: Builder) -> None:
+        """A hooked tensor becomes an output, and its real counterpart gets the hook, unless it was overwritten."""
+        for noted in self.recorder.history.hooks:
+            if noted.is_removed:
+                continue
+            if noted.fake.grad_fn is noted.node:
+                noted.handle.remove()
+                builder.replay(Effect(torch.Tensor.register_hook, (noted.fake, noted.hook)))
+            elif any(x.fake is noted.fake and x.first_grad_fn is noted.node for x in self.fakes.inputs.values()):
+                raise UnsupportedError("The function puts a hook on a tensor from outside, and then writes into it.")
+            else:
+                noted.late = self.for_backward(noted.hook)
+                self.recorder.history.obstacle = "the hook of a tensor that is then overwritten"
+
+    def _refuse_escaped_handles(self) -> None:
+        constants = set(map(id, self.guards.constants.values()))
+        if any(id(noted.handle) in constants for noted in self.recorder.history.hooks):
+            raise UnsupportedError("The handle of a tensor's hook outlives the call.")
+
+    def _record_backward(
+        self, kinds: list[OutputKind], cotangents: list[torch.Tensor]
+    ) -> tuple[list[Value | None], list[Value | None]]:
+        """The gradient of each input, and what reaches each output from the others."""
         self.calls.in_backward = True
         self.machine.effects.end_forward(self._replay_in_backward)
-        hooks = [
-            node.register_prehook(functools.partial(self._note_site, self.calls.site_of(node)))
-            for node in ending.autograd_nodes(roots)
-        ]
+        outputs, inputs = list(zip(self.outputs.fakes, kinds, strict=True)), list(self.fakes.inputs.values())
+        roots = [x for x, kind in outputs if kind.has_cotangent]
+        with self.fakes.scratch(), torch.enable_grad():
+            wanted = [source.edge for source in inputs if source.edge is not None]
+            wanted += [get_gradient_edge(x) for x, kind in outputs if kind is OutputKind.LEAF]
         try:
             with self.session.recording():
-                grads = ending.run_backward(roots, cotangents, list(self.fakes.inputs.values()))
+                at_wanted, at_roots = map(iter, self._backward.record(roots, cotangents, wanted))
         finally:
-            for hook in hooks:  # the collector cannot see a cycle through a node, and this one holds the real inputs
-                hook.remove()
             self.session.raise_failure()
-        self.differentiating = None
-        return [None if grad is None else self.recorder.name_of(grad) for grad in grads]
-
-    def _note_site(self, site: Site | None, _: Any) -> None:
-        self.differentiating = site
+        of_inputs = [None if source.edge is None else next(at_wanted) for source in inputs]
+        of_outputs = [
+            next(at_roots) if kind.has_cotangent else next(at_wanted) if kind is OutputKind.LEAF else None
+            for kind in kinds
+        ]
+        return list(map(self.recorder.name_of, of_inputs)), list(map(self.recorder.name_of, of_outputs))
 
 
 def _weights(inputs: list[Input], given: set[int]) -> dict[str, str]:
@@ -167,16 +206,11 @@ def _weights(inputs: list[Input], given: set[int]) -> dict[str, str]:
     return {source.value.name: source.path.removeprefix("self.") for source in weights}
 
 
-def _flat(calls: list[Op]) -> Iterator[Op]:
-    for call in calls:
-        yield from call.subsymbols or [call]
-
-
 def _saved(inputs: list[Named], forward: list[Op], backward: list[Op], own: list[Any], grads: list[Any]) -> list[Named]:
     """What the backward reads of the forward: values, and the symbols in their sizes."""
-    available = {x.name: x for x in (*inputs, *(x for op in _flat(forward) for x in op.outputs))}
-    read = [name for op in _flat(backward) for name in op.reads] + [x.name for x in grads if x is not None]
-    tensors = [x for x in leaves(([op.tensors for op in _flat(backward)], own)) if isinstance(x, Value)]
+    available = {x.name: x for x in (*inputs, *(x for op in flat(forward) for x in op.outputs))}
+    read = [name for op in flat(backward) for name in op.reads] + [x.name for x in grads if x is not None]
+    tensors = [x for x in leaves(([op.tensors for op in flat(backward)], own)) if isinstance(x, Value)]
     numbers: list[Number] = [number for x in tensors for number in x.meta.numbers]
     read += [symbol for number in numbers for symbol in number.symbols]
     return [available[name] for name in dict.fromkeys(read) if name in available]

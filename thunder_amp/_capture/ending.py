@@ -1,4 +1,4 @@
-"""After the function has returned: record its backward, and decide what the traces take and give."""
+"""After the function has returned: decide what the traces take and give."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,11 +11,14 @@ from thunder_amp._capture.tensors.fakes import Input
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Named, Number, Op, TensorMeta, Value
-from thunder_amp._torch.autograd import run_engine
-from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import shares_memory, storage_of
 
 aten = torch.ops.aten
+
+
+def is_new_leaf(value: Any) -> bool:
+    """For an output: whether the function made it require grad."""
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
 
 
 class Outputs:
@@ -39,8 +42,7 @@ class Outputs:
         code = f"out[{self.index(value)}]"
         if isinstance(value, torch.Tensor) and not value.requires_grad and self._lies_in_trainable_input(value):
             return f"{code}.detach()"  # a view inherits requires_grad, even one made with grad mode off
-        is_new_leaf = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
-        return f"{code}.requires_grad_()" if is_new_leaf else code
+        return f"{code}.requires_grad_()" if is_new_leaf(value) else code
 
     def _view_of_written_input(self, fake: torch.Tensor) -> str | None:
         """The trace writes into a clone of such an input, but a view must show the caller's own tensor."""
@@ -84,7 +86,7 @@ class Outputs:
             if not isinstance(x, torch.Tensor):
                 return OutputKind.NUMBER
             if not has_gradient:
-                return OutputKind.CONSTANT
+                return OutputKind.LEAF if is_new_leaf(x) else OutputKind.CONSTANT
             is_alias = x.layout is torch.strided and sharing[storage_of(x)] > 1
             return OutputKind.DIFFERENTIABLE_ALIAS if is_alias else OutputKind.DIFFERENTIABLE
 
@@ -119,24 +121,3 @@ def make_cotangents(recorder: Recorder, outputs: list[torch.Tensor]) -> list[tor
         for cotangent in cotangents:
             recorder.define(cotangent)
     return cotangents
-
-
-def autograd_nodes(outputs: list[torch.Tensor]) -> set[Any]:
-    nodes: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return nodes
-
-
-def run_backward(outputs: list[torch.Tensor], cotangents: list[torch.Tensor], inputs: list[Input]) -> list[Any]:
-    """The gradient of each input, by torch's own formulas."""
-    edges = [source.edge for source in inputs if source.edge is not None]
-    # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
-    with torch.autograd.set_multithreading_enabled(False), no_autocast():
-        grads = iter(
-            run_engine(tuple(outputs), tuple(cotangents), False, False, tuple(edges), True, accumulate_grad=False)
-        )
-    return [None if source.edge is None else next(grads) for source in inputs]

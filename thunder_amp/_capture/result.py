@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunder_amp._capture.python.guards import Check
+from thunder_amp._capture.script import Script
 from thunder_amp._capture.tensors.fakes import SizeHistory
 from thunder_amp._ir import Trace
 
@@ -13,16 +14,24 @@ class OutputKind(enum.Enum):
     CONSTANT = enum.auto()  # a tensor that needs no gradient
     DIFFERENTIABLE = enum.auto()
     DIFFERENTIABLE_ALIAS = enum.auto()  # it shares memory with an input or with another output
+    LEAF = enum.auto()  # the function called `requires_grad_()` on it
     NUMBER = enum.auto()
+
+    @property
+    def has_cotangent(self) -> bool:
+        return self in (OutputKind.DIFFERENTIABLE, OutputKind.DIFFERENTIABLE_ALIAS)
 
 
 @dataclass
 class Capture:
     # `computation(*inputs)` returns `(outputs, saved)`.
     forward: Trace
-    # `backward(*saved, *cotangents, *late)` returns a gradient or None for each input. There is a cotangent for each
-    # differentiable output. `late` are the Python objects, such as hooks, that the epilogue makes for it.
+    # `backward(*saved, *cotangents, *late)` returns a gradient or None for each input, and then for each output the
+    # gradient that reaches it from the other outputs. A cotangent is the whole gradient of a differentiable output,
+    # that part included. `late` are the Python objects, such as hooks, that the epilogue makes for it.
     backward: Trace | None
+    reached_inputs: list[int]  # those that autograd's graph leads to, with a gradient or not
+    script: Script  # for derivatives of higher order
     output_kinds: list[OutputKind]
     # Inputs that are written into under autograd. The trace works on clones, which it returns after its other
     # outputs, and the epilogue copies back.
@@ -41,5 +50,4 @@ class Capture:
     constants: dict[str, Any]
 
     sizes: SizeHistory
-    unguarded: list[str]
     interpreter_log: list[Any]

@@ -1,22 +1,41 @@
 """Autograd's engine and thread state, and torch.func's wrappers."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_functorch
+from torch.autograd import forward_ad
 
 __all__ = [
     "DelayedError",
+    "HOOKS_OF_TENSOR",
+    "at_end_of_backward",
+    "backward_id",
+    "class_of",
+    "count_results",
+    "is_batched_or_dual",
     "is_functorch_wrapper",
+    "is_wanted",
     "keeps_graph",
     "next_node_number",
+    "number_of",
     "outside_functorch",
+    "outside_vmap",
+    "place_in_graph",
     "pop_saved_tensor_hooks",
     "push_saved_tensor_hooks",
     "run_engine",
     "running_node",
+    "saved_by",
     "set_grad_mode",
     "top_saved_tensor_hooks",
     "unwrap_functorch",
+    "versions_of",
 ]
+
+HOOKS_OF_TENSOR = "_backward_hooks"
 
 set_grad_mode = torch._C._set_grad_enabled
 run_engine = torch.autograd.graph._engine_run_backward
@@ -29,3 +48,60 @@ push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 DelayedError = torch._C._functions.DelayedError
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 unwrap_functorch = torch._C._functorch.get_unwrapped
+backward_id = torch._C._current_graph_task_id
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_batched_or_dual(tensor: torch.Tensor) -> bool:
+    """Whether a tensor may carry more than its memory shows."""
+    return _is_batched(tensor) or is_functorch_wrapper(tensor) or forward_ad._current_level >= 0
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward has a use for the gradient that goes to `node`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # so it says that `autograd.grad` was asked for this leaf
+        return True
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Neither torch.func's transforms, nor the older vmap that batches gradients."""
+    batching = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
+    with outside_functorch(), torch._C._ExcludeDispatchKeyGuard(batching):
+        yield
+
+
+def place_in_graph(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose gradient goes to `tensor`, and that does not keep its memory alive."""
+    place: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # autograd takes it for no view
+    place.data = tensor.new_empty(0)
+    return place
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:
+        return [0 if x.is_inference() else x._version for x in tensors]
+
+
+def number_of(node: Any) -> int:
+    """Nodes are numbered as they are made."""
+    return int(node._sequence_nr())
+
+
+def class_of(node: Any) -> Any:
+    """The custom Function that made a node."""
+    return node._forward_cls
+
+
+def count_results(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a custom Function saved, as it is stored: no hook unpacks it, and a result has no history."""
+    return [None if saved is None else saved.data for saved in node._raw_saved_tensors]

@@ -1,21 +1,34 @@
-"""Lookasides for autograd's Python side: custom Functions, checkpoints and torch.func."""
+"""Lookasides for autograd's Python side: custom Functions, checkpoints, gradients taken inside, and torch.func."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed
 import torch.utils.checkpoint
 
+from thunder_amp._capture.backward import autograd_nodes
 from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.tensors.checkpoint import checkpoint
+from thunder_amp._capture.tensors.fakes import Input
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import leaves
+from thunder_amp._torch.autograd import HOOKS_OF_TENSOR
+from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.pytree import tree_map_only
+
+_METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
+_TRANSFORMS = ("torch._functorch", "torch.func", "torch.autograd.functional")
+
+
+def _refuse(what: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(f"{what} cannot be traced.")
 
 
 class AutogradApi:
@@ -27,24 +40,33 @@ class AutogradApi:
             return self._apply
         if fn is torch.utils.checkpoint.checkpoint:
             return self._checkpoint
+        if fn is torch.autograd.grad:
+            return self._grad
+        if fn is torch.autograd.graph.saved_tensors_hooks.__enter__:
+            return functools.partial(_refuse, "Hooks for saved tensors")
         if type(fn) is types.FunctionType:
-            if within(home(fn), ("torch._functorch", "torch.func")) and not is_interpreted(fn):
+            if within(home(fn), _TRANSFORMS) and not is_interpreted(fn):
                 return functools.partial(self._transform, fn)
+            if fn is torch.autograd.graph.register_multi_grad_hook:
+                return functools.partial(_refuse, "A hook on several gradients")
         elif type(fn) is types.BuiltinFunctionType:  # in some releases `apply` is one
             owner = fn.__self__
             if fn.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
                 return functools.partial(self._apply, owner)
+        elif type(fn) is types.MethodDescriptorType and fn.__name__ in ("register_hook", "register_prehook"):
+            if args and isinstance(args[0], torch.autograd.graph.Node):
+                return functools.partial(_refuse, "A hook on a grad_fn")
         return None
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Torch's autograd applies a twin of the Function whose methods are interpreted."""
-        methods = {}
-        for name in ("forward", "setup_context", "backward", "vjp"):
-            method = self._machine.attributes.get(function, name)
-            if method is not getattr(torch.autograd.Function, name):
+        get = functools.partial(self._machine.attributes.get, function)
+        members = {"original": function, "generate_vmap_rule": get("generate_vmap_rule")}
+        for name in _METHODS:
+            if (method := get(name)) is not getattr(torch.autograd.Function, name):
                 interpreted = self._torch_api.inside(self._torch_api.modules, self._machine.callback(method))
-                methods[name] = staticmethod(functools.wraps(method)(interpreted))
-        twin: Any = type(function)(function.__name__, (torch.autograd.Function,), methods)
+                members[name] = staticmethod(functools.wraps(method)(interpreted))
+        twin: Any = type(function)(function.__name__, (torch.autograd.Function,), members)
         return twin.apply(*map(self._recorder.fake, args), **{key: self._recorder.fake(x) for key, x in kwargs.items()})
 
     def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,12 +75,44 @@ class AutogradApi:
             kwargs["context_fn"] = self._machine.callback(kwargs["context_fn"])
         return checkpoint(self._recorder, run, *args, **kwargs)
 
+    def _grad(self, *args: Any, **kwargs: Any) -> Any:
+        """A trace's inputs have no history and no hooks, so the gradient must not depend on either."""
+        self._guards.escape((args, kwargs))
+        given = inspect.signature(torch.autograd.grad).bind(*args, **kwargs).arguments
+        outputs, asked = ([self._recorder.fake(x) for x in leaves(given[name])] for name in ("outputs", "inputs"))
+        if not all(isinstance(x, torch.Tensor) for x in (*outputs, *asked)):
+            _refuse("A gradient of or for a GradientEdge")
+        inputs = [source for source in self._recorder.fakes.inputs.values() if source.edge is not None]
+        with no_function_modes():
+            nodes = autograd_nodes(outputs)
+            with_history = [source for source in inputs if source.first_grad_fn in nodes]
+            for source in inputs:
+                if any(x is source.fake and x.grad_fn is source.first_grad_fn for x in asked):
+                    self._require_plain_gradient(source, with_history)
+        return torch.autograd.grad(*args, **kwargs)
+
+    def _require_plain_gradient(self, asked: Input, with_history: list[Input]) -> None:
+        for other in with_history:
+            if other is not asked:
+                raise UnsupportedError(
+                    f"The gradient for {asked.path} may pass through {other.path}, which was computed outside."
+                )
+        variable = self._guards.adopt(asked.real, asked.path).variable
+        if getattr(asked.real, HOOKS_OF_TENSOR) or asked.real.retains_grad:
+            raise UnsupportedError(f"The gradient for {asked.path} passes through its hook, or is retained.")
+        hooked = f"{variable}.{HOOKS_OF_TENSOR} or {variable}.retains_grad"
+        self._guards.require(f"not ({hooked})", f"a hook was registered on {asked.path}")
+
     def _transform(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         """`vmap`, `grad` and their like, or a function that they made. They must wrap fakes, never real tensors."""
         if fn.__closure__ and self._guards.source(fn) is not None:  # made outside, so what it wraps needs guards
             return self._machine.interpret(fn, args, kwargs)
         self._guards.escape((args, kwargs))
         if not fn.__closure__:
-            args = tuple(self._machine.callback(arg) if callable(arg) else arg for arg in args)
+            args = tuple(map(self._interpreted, args))
+            kwargs = {key: self._interpreted(arg) for key, arg in kwargs.items()}
         args, kwargs = tree_map_only(torch.Tensor, self._recorder.fake, (args, kwargs))
         return fn(*args, **kwargs)
+
+    def _interpreted(self, value: Any) -> Any:
+        return self._machine.callback(value) if callable(value) else value

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from thunder_amp._capture.tensors.history import Sealed
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._ir import Handle, Op, leaves
+from thunder_amp._torch.autograd import next_node_number
+from thunder_amp._torch.dispatch import no_function_modes
 
 RandomState = list[torch.Tensor]
 
@@ -36,7 +39,7 @@ def checkpoint(
 ) -> Any:
     """`torch.utils.checkpoint.checkpoint` under a recorder."""
     tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
-    # The reentrant kind calls backward() on its own. It differs from the other in nothing else but this.
+    # The reentrant kind runs without grad, so only its results get a history, and only if an argument has one.
     if use_reentrant is not False and not any(x.requires_grad for x in args if isinstance(x, torch.Tensor)):
         with torch.no_grad():
             return fn(*args)
@@ -64,4 +67,11 @@ def checkpoint(
             record_state(swap_random_state, current, keep=True)
 
     args = tuple(map(recorder.fake, args))
-    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    first_node = next_node_number()
+    result = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    if use_reentrant is not False:
+        results = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, torch.Tensor)]
+        with no_function_modes():
+            edges = {(x.grad_fn, x.output_nr) for x in results if recorder.fakes.owns(x)}
+        recorder.history.sealed.append(Sealed(range(first_node, next_node_number()), edges))
+    return result

@@ -1,11 +1,15 @@
 """What autograd knew of each op while the forward was recorded. A trace itself holds no history."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from thunder_amp._ir import Op, Value, leaves
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import Handle, Op, Value, leaves
+from thunder_amp._torch.autograd import number_of
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results a tensor is
 
@@ -19,10 +23,42 @@ class Use:
     origins: list[Edge | torch.Tensor | None]
 
 
+@dataclass
+class TensorHook:
+    """A call of `register_hook`."""
+
+    fake: torch.Tensor
+    hook: Callable[..., Any]
+    handle: RemovableHandle  # of the hook that stands for it on the fake
+    node: Any  # the fake's at the time
+    late: Handle | None = None  # set if the backward trace is to call the hook
+
+    @property
+    def is_removed(self) -> bool:
+        return self.handle.id not in (self.handle.hooks_dict_ref() or ())
+
+
+@dataclass
+class Sealed:
+    """The nodes of a reentrant checkpoint, by number. In eager, nothing outside leads to them but by its results."""
+
+    nodes: range
+    results: set[Edge]
+
+    def is_broken_by(self, edges: Iterable[Edge]) -> bool:
+        return any(self.holds(edge[0]) and edge not in self.results for edge in edges)
+
+    def holds(self, node: Any) -> bool:
+        return node is not None and number_of(node) in self.nodes
+
+
 class History:
     def __init__(self) -> None:
         self.uses: dict[Op, Use] = {}
         self.names: dict[Edge, Value] = {}  # also of tensors that have since been written into
+        self.hooks: list[TensorHook] = []
+        self.sealed: list[Sealed] = []
+        self.obstacle: str | None = None  # something in the graph that a replay could not rebuild
 
     def note(self, op: Op, arguments: Any) -> None:
         """`arguments` are the fakes that `op` was called with."""
@@ -31,6 +67,13 @@ class History:
         values = [x for x in op.inputs if isinstance(x, Value)]
         origins = [self._origin(fake, value, grad_enabled) for fake, value in zip(fakes, values, strict=False)]
         self.uses[op] = Use(grad_enabled, origins)
+
+    def check_seals(self, roots: list[torch.Tensor], nodes: set[Any]) -> None:
+        """`nodes` is the graph of the function's outputs, `roots`."""
+        for sealed in self.sealed:
+            inward = [edge for node in nodes if not sealed.holds(node) for edge in node.next_functions]
+            if sealed.is_broken_by([*inward, *((x.grad_fn, x.output_nr) for x in roots)]):
+                raise UnsupportedError("A tensor leaves a reentrant checkpoint other than as one of its results.")
 
     def _origin(self, fake: torch.Tensor, value: Value, grad_enabled: bool) -> Edge | torch.Tensor | None:
         if not fake.requires_grad:

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from thunder_amp._capture.tensors.history import TensorHook
 from thunder_amp._capture.tensors.host import Host, refusal
+from thunder_amp._errors import UnsupportedError
 
 Tensor = torch.Tensor
 
@@ -16,28 +18,38 @@ def _run_hook(hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor:
 
 
 def _register_hook(host: Host, fn: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:
+    """The assembly decides later whether the hook goes on the real tensor, or into the backward trace."""
     recorder = host.recorder
-    if not recorder.fakes.owns(tensor):  # it outlives the call, and so does its hook
-        host.replay(fn, tensor, hook)
-        return fn(recorder.fake(tensor), lambda grad: None)
-    handle = host.for_backward(hook)
 
     def record(grad: Tensor | None) -> Tensor | None:
+        if noted.late is None:
+            raise UnsupportedError("A gradient that the function takes itself passes through a tensor's hook.")
         if grad is None:
             return None
         with recorder.fakes.scratch():
             changed = torch.empty_like(grad)
             output = recorder.define(changed)
         views = {output.name: recorder.name_of(grad).name}
-        recorder.emit(_run_hook, (handle, grad), output, name="tensor_hook", keep=True, views=views)
+        recorder.emit(_run_hook, (noted.late, grad), output, name="tensor_hook", keep=True, views=views)
         return changed
 
-    return fn(tensor, record)
+    fake = recorder.fake(tensor)
+    noted = TensorHook(fake, hook, fn(fake, record), fake.grad_fn)
+    recorder.history.hooks.append(noted)
+    return noted.handle
+
+
+def _retain_grad(host: Host, fn: Any, tensor: Tensor) -> None:
+    fake = host.recorder.fake(tensor)
+    if not fake.requires_grad:
+        fn(fake)  # raises
+    if not fake.is_leaf:
+        host.replay(fn, tensor)
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.register_hook: _register_hook,
-    Tensor.retain_grad: refusal("retain_grad()"),
+    Tensor.retain_grad: _retain_grad,
     Tensor.register_post_accumulate_grad_hook: refusal("Registering a post-accumulation hook"),
     Tensor.backward: refusal("A call of backward()"),
     torch.autograd.backward: refusal("A call of backward()"),

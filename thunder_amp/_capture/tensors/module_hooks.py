@@ -32,6 +32,7 @@ class RecordedHooks:
     """Stands in for torch's BackwardHook."""
 
     def __init__(self, host: Host, module: torch.nn.Module, hooks: Sequence[Any], pre_hooks: Sequence[Any]) -> None:
+        host.recorder.history.obstacle = "a module's backward hook"
         self._host, self._module = host, host.for_backward(module)
         self._torchs = BackwardHook(None, list(map(self._recorded, hooks)), list(map(self._recorded, pre_hooks)))
 

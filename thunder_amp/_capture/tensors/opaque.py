@@ -94,7 +94,7 @@ def _empty(recorder: Recorder, metas: Sequence[TensorMeta]) -> list[torch.Tensor
         return [torch.empty_strided(*m.evaluate({}), dtype=m.dtype, device=m.device) for m in metas]
 
 
-class _Recorded(torch.autograd.Function):
+class OpaqueFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, recorder: Recorder, call: OpaqueCall, differentiable: list[bool], *fakes: torch.Tensor
@@ -181,6 +181,6 @@ def record(
             ) from cause
         call.results = [TensorMeta.of(x) for x in tensors]
         differentiable = [x.requires_grad for x in tensors]
-    outputs = iter(_Recorded.apply(recorder, call, differentiable, *fakes))
+    outputs = iter(OpaqueFunction.apply(recorder, call, differentiable, *fakes))
     torch.autograd.graph.increment_version([fakes[index] for index in call.written])
     return pytree.tree_unflatten([None if x is None else next(outputs) for x in results], result_spec)

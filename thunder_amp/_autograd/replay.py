@@ -1,0 +1,248 @@
+"""Builds the graph that eager autograd would have, from the captured forward and the values that were saved.
+
+Torch's own formulas then give derivatives of any order, in the forward's dtypes and with its dropout masks.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from thunder_amp._autograd.plan import Plan, Way, opaque_call_of, operator_of
+from thunder_amp._capture import Capture, FunctionStep, Link, OpStep, RandomState, get_random_state, swap_random_state
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import Handle, Number, Op, Value, leaves, map_leaves
+from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.dispatch import TorchDispatchMode, no_autocast
+from thunder_amp._torch.pytree import tree_leaves, tree_map
+from thunder_amp._torch.storage import strided_zeros
+
+Tensor = torch.Tensor
+
+
+class _Attach(torch.autograd.Function):
+    """The values of one tensor with the history of another."""
+
+    @staticmethod
+    def forward(ctx: Any, history: Tensor, values: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return grad, None
+
+
+def _with_backward(backward: Callable[..., Any]) -> Any:
+    """A Function with a user's backward. Its forward is done: `prepare` fills the context and gives the results."""
+
+    class Replayed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            return Replayed.prepare(ctx)
+
+        prepare: Callable[[Any], Any]
+
+    Replayed.backward = staticmethod(backward)  # type: ignore[method-assign]
+    return Replayed
+
+
+class _Supplying(TorchDispatchMode):
+    """Below autograd, answers one operator's call without running it."""
+
+    def __init__(self, operator: Any, results: Callable[[], Any]) -> None:
+        super().__init__()
+        self._operator, self._results = operator, results
+        self.copies: list[Tensor] = []  # that autograd made of an argument that is overwritten
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if operator is self._operator:
+            return self._results()
+        result = operator(*args, **(kwargs or {}))
+        if operator is torch.ops.aten.clone.default:
+            self.copies.append(result)
+        return result
+
+
+class Replay:
+    def __init__(
+        self, capture: Capture, plan: Plan, available: Mapping[str, Any], outputs: Mapping[int, Tensor]
+    ) -> None:
+        self._capture, self._plan, self._real_outputs = capture, plan, outputs
+        self._available = {name: available[name] for name in plan.supplied}
+        self._values = {name: x for name, x in self._available.items() if not isinstance(x, Tensor)}
+        self._detached: dict[str, Tensor] = {}
+        self._function_results: dict[tuple[int, int], Tensor] = {}
+        self._stand_ins: dict[int, Tensor] = {}  # for the outputs
+        self._copies: list[Tensor] = []
+        self._roots: dict[int, GradientEdge] = {}
+        self._targets: dict[int, list[GradientEdge]] = {}
+
+    def run(self, inputs: Sequence[Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
+        script, names = self._capture.script, self._capture.forward.args
+        if random_state is not None:
+            swap_random_state(gpus, random_state)
+        with torch.enable_grad(), no_autocast():
+            for index, (x, real) in enumerate(zip(names, inputs, strict=True)):
+                if isinstance(x, Value):
+                    tensor = self._values[x.name] = self._saved_or_blank(x)
+                    if x.requires_grad:
+                        tensor = self._values[x.name] = _Attach.apply(real, [tensor])
+                        self._targets[index] = [get_gradient_edge(tensor)]
+            for step in script.steps:
+                if isinstance(step, FunctionStep):
+                    self._apply_function(step)
+                else:
+                    self._run_op(step)
+            for index, link in script.roots.items():
+                if (root := self._unlinked(link)).requires_grad:
+                    self._roots[index] = get_gradient_edge(root)
+                    self._targets[len(names) + index] = [self._roots[index]]
+            for index, stand_in in self._stand_ins.items():
+                self._targets.setdefault(len(names) + index, []).append(get_gradient_edge(stand_in))
+        # Autograd raises if it gets to a blank, as eager does for a saved tensor that has changed.
+        blanks = [self._values[name] for name in self._plan.missing if isinstance(self._values.get(name), Tensor)]
+        torch.autograd.graph.increment_version(blanks + self._copies)
+        self._values, self._available, self._detached, self._function_results = {}, {}, {}, {}
+
+    def gradients(self, cotangents: Mapping[int, Tensor], targets: Sequence[int]) -> dict[int, Tensor | None]:
+        """The gradients of some inputs and outputs, given the whole gradients of the outputs that they come from."""
+        roots = [(self._roots[index], x) for index, x in cotangents.items() if index in self._roots]
+        wanted = [(target, edge) for target in targets for edge in self._targets.get(target, ())]
+        if not roots or not wanted:
+            return {}
+        hooks = [edge.node.register_prehook(functools.partial(_replace, edge.output_nr, x)) for edge, x in roots]
+        try:
+            with no_autocast():
+                edges, grads = zip(*roots, strict=True)
+                inputs = tuple(edge for _, edge in wanted)
+                found = run_engine(edges, grads, True, torch.is_grad_enabled(), inputs, True, accumulate_grad=False)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        gradients: dict[int, Tensor | None] = {}
+        for (target, _), gradient in zip(wanted, found, strict=True):
+            if gradient is not None:
+                gradients[target] = gradient if (other := gradients.get(target)) is None else other + gradient
+        return gradients
+
+    def _saved_or_blank(self, value: Value) -> Tensor:
+        shape, strides = value.meta.evaluate(self._values)
+        saved = self._available.get(value.name)
+        if saved is not None and (list(saved.stride()) == strides or not value.meta.dense):
+            return saved.detach()  # type: ignore[no-any-return]
+        tensor = strided_zeros(shape, strides, value.meta.dtype, value.meta.device)
+        return tensor if saved is None else tensor.copy_(saved.detach())
+
+    def _unlinked(self, link: Link) -> Tensor:
+        tensor: Tensor = self._values[link.value.name]
+        return tensor if link.function is None else self._function_results.get(link.function, tensor)
+
+    def _tensor(self, link: Link) -> Tensor:
+        tensor = self._unlinked(link)
+        if not link.attached:
+            return self._detached.setdefault(link.value.name, tensor.detach()) if tensor.requires_grad else tensor
+        if link.output is None or link.output not in self._real_outputs:
+            return tensor
+        # What follows an output starts from the real one, so that later backwards pass through it as well.
+        if link.output not in self._stand_ins:
+            with torch.enable_grad():
+                self._stand_ins[link.output] = _Attach.apply(self._real_outputs[link.output], [tensor])
+        return self._stand_ins[link.output]
+
+    def _run_op(self, step: OpStep) -> None:
+        op, way = step.op, self._plan.ways[step.op]
+        if op.target is get_random_state and op.output.name in self._available:
+            swap_random_state(op.args[0], self._available[op.output.name])
+        if way is Way.SUPPLY and any(x.name in self._plan.missing for x in op.outputs if not isinstance(x, Value)):
+            raise UnsupportedError(
+                f"{op.site}: a backward with create_graph=True must repeat {op.site.call}, but its arguments have "
+                "changed or were freed."
+            )
+        if way is Way.SUPPLY and not (op.mutates or any(isinstance(x, Value) for x in op.outputs)):
+            return
+        tensors = [self._tensor(link) for link in step.links]
+        remaining = iter(tensors)
+
+        def argument(x: Any) -> Any:
+            return next(remaining) if isinstance(x, Value) else self._evaluate(x)
+
+        args, kwargs = map_leaves(argument, op.operator_arguments)
+        given = {link.value.name: tensor for link, tensor in zip(step.links, tensors, strict=True)}
+        assert op.target is not None
+        with torch.set_grad_enabled(step.grad_enabled):
+            if (call := opaque_call_of(op)) is not None:
+                results = [None, *(x for x in tree_leaves(call.run(args)) if x is not None)]
+            elif way is Way.COMPUTE or (op.is_view and self._available.keys().isdisjoint(op.writes)):
+                results = op.target(*args, **kwargs)
+            elif (operator := operator_of(op)) is None:
+                results = self._supply(op, given)
+            else:
+                with _Supplying(operator, functools.partial(self._supply, op, given)) as mode:
+                    results = operator(*args, **kwargs)
+                self._copies += mode.copies if op in self._plan.blind else []
+        for x, result in zip(leaves(op.output), leaves(results), strict=False):
+            if x is not None:
+                self._values[x.name] = result
+
+    def _supply(self, op: Op, given: Mapping[str, Tensor]) -> Any:
+        def result(x: Any) -> Any:
+            if not isinstance(x, Value):
+                return None if x is None else self._available.get(x.name)
+            if op.views.get(x.name) not in op.mutates:
+                return self._saved_or_blank(x)
+            written = given[op.views[x.name]]
+            if x.name in self._available:
+                written.data.copy_(self._available[x.name].detach())
+            return written
+
+        return map_leaves(result, op.output)
+
+    def _evaluate(self, x: Any) -> Any:
+        if isinstance(x, Link):
+            return self._tensor(x)
+        if isinstance(x, Number):
+            return x.evaluate(self._values)
+        return self._values[x.name] if isinstance(x, Handle) else x
+
+    def _fill(self, state: Any) -> Any:
+        is_template = any(isinstance(x, (Link, Number)) for x in tree_leaves(state))
+        return tree_map(self._evaluate, state) if is_template else state
+
+    def _apply_function(self, step: FunctionStep) -> None:
+        inputs = [None if link is None else self._tensor(link) for link in step.inputs]
+        results = [None if x is None else self._values[x.name].detach() for x in step.results]
+        by_name = {x.name: result for x, result in zip(step.results, results, strict=True) if x is not None}
+        for index, result in enumerate(results):
+            if result is not None:
+                self._function_results[step.number, index] = result
+
+        def saved(link: Link | None) -> Tensor | None:
+            if link is not None and not link.attached and link.value.name in by_name:
+                return by_name[link.value.name]  # autograd stores a Function's own result without its history
+            return None if link is None else self._tensor(link)
+
+        def prepare(ctx: Any) -> Any:
+            ctx.save_for_backward(*map(saved, step.saved))
+            vars(ctx).update({name: self._fill(state) for name, state in step.attributes.items()})
+            return tuple(results)
+
+        backward = step.backward
+        if step.closure:
+            cells = list(backward.__closure__ or ())
+            for index, state in step.closure.items():
+                cells[index] = types.CellType(self._fill(state))
+            backward = types.FunctionType(backward.__code__, backward.__globals__, closure=tuple(cells))
+        function = _with_backward(backward)
+        function.prepare = prepare
+        function.apply(*inputs)
+        del function.prepare
+        given = {link.value.name for link in step.inputs if link is not None}
+        self._values.update({name: result for name, result in by_name.items() if name not in given})
+
+
+def _replace(index: int, gradient: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return (*grads[:index], gradient, *grads[index + 1 :])

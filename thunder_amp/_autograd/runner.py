@@ -1,0 +1,41 @@
+"""One piece of the backward at run time, finished for each set of gradients that it is given."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from thunder_amp._autograd.absent import without_gradients
+from thunder_amp._autograd.pieces import Piece
+from thunder_amp._compiling import compiling
+from thunder_amp._ir import Handle, Trace, Value
+
+Present = tuple[bool, ...]  # for each value that a piece receives, whether it exists
+
+
+class Steps(Protocol):
+    """A trace after each pass."""
+
+    def __getitem__(self, index: Any) -> Any: ...
+    def to_function(self) -> Callable[..., Any]: ...
+
+
+Finish = Callable[[Sequence[Trace]], Steps]  # fuses the last of the traces; the result takes its inputs as one list
+
+
+class Runner:
+    def __init__(self, piece: Piece, finish: Finish) -> None:
+        self.piece, self._finish = piece, finish
+        saved = piece.trace.args[: len(piece.saved)]
+        self.tensors = piece.saved[: sum(isinstance(x, Value) for x in saved)]
+        self.objects = piece.saved[len(self.tensors) :]
+        self.holds_memory = any(isinstance(x, (Value, Handle)) for x in saved)
+        self._finished: dict[Present, tuple[Steps, Callable[..., Any]]] = {}
+
+    def finished(self, present: Present) -> tuple[Steps, Callable[..., Any]]:
+        if present not in self._finished:
+            with compiling("preparing the backward"):
+                traces = [self.piece.trace]
+                if absent := {name for name, flag in zip(self.piece.received, present, strict=True) if not flag}:
+                    traces.append(without_gradients(traces[0], absent))
+                steps = self._finish(traces)
+                self._finished.setdefault(present, (steps, steps.to_function()))
+        return self._finished[present]

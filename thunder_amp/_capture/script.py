@@ -1,0 +1,172 @@
+"""The forward as autograd saw it. Replayed with autograd on, it gives the graph that eager would have made."""
+
+import types
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from thunder_amp._capture.backward import flat
+from thunder_amp._capture.tensors.history import Edge
+from thunder_amp._capture.tensors.opaque import OpaqueFunction
+from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import UnsupportedError
+from thunder_amp._ir import Number, Op, Value, leaves
+from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by
+from thunder_amp._torch.pytree import tree_leaves, tree_map
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor as one op got it. A trace has one name for tensors that differ only in their history."""
+
+    value: Value
+    attached: bool = False
+    function: tuple[int, int] | None = None  # the custom Function, by number, and which of its results it is
+    output: int | None = None  # which output of the compiled function it is
+
+
+@dataclass(frozen=True)
+class OpStep:
+    op: Op
+    grad_enabled: bool
+    links: list[Link]  # one for each tensor argument
+
+
+@dataclass(frozen=True)
+class FunctionStep:
+    """A custom Function whose forward's ops have run. In its state, Links stand for tensors and Numbers for sizes."""
+
+    number: int
+    backward: types.FunctionType
+    closure: dict[int, Any]  # the cells of `backward` that hold such values
+    attributes: dict[str, Any]  # of its context
+    saved: list[Link | None]
+    inputs: list[Link | None]  # None for an argument that needs no gradient
+    results: list[Value | None]
+
+    @property
+    def values(self) -> list[Value]:
+        state = tree_leaves((self.closure, self.attributes, self.saved, self.inputs))
+        return [*(x.value for x in state if isinstance(x, Link)), *(x for x in self.results if x is not None)]
+
+
+@dataclass
+class Script:
+    steps: list[OpStep | FunctionStep] = field(default_factory=list)
+    roots: dict[int, Link] = field(default_factory=dict)  # the differentiable outputs
+    hooked: list[int] = field(default_factory=list)  # the outputs that the function put a hook on
+    lasting: list[int] = field(default_factory=list)  # inputs that outlive the call anyway: parameters and leaves
+    obstacle: str | None = None  # why there can be no replay
+
+
+class _Writer:
+    def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any]) -> None:
+        self.recorder, self.history = recorder, recorder.history
+        self.input_leaves = {id(x.fake) for x in recorder.fakes.inputs.values()}
+        tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+        self.output_edges = {(x.grad_fn, x.output_nr): index for index, x in tensors if not x.is_leaf}
+        self.output_leaves = {id(x): index for index, x in tensors if x.is_leaf and not x._is_view()}
+        functions = [x for x in nodes if isinstance(x, BackwardCFunction) and class_of(x) is not OpaqueFunction]
+        self.functions = {node: n for n, node in enumerate(sorted(functions, key=number_of))}
+        self.names = {}
+        if functions:  # what no op has used is known by its last name
+            self.names = {_origin(fake): value for fake, value in recorder.named_fakes()}
+            inputs = recorder.fakes.inputs.values()
+            self.names.update({(x.edge.node, x.edge.output_nr): x.value for x in inputs if x.edge})
+            self.names.update(self.history.names)
+
+    def link(self, value: Value, origin: Edge | torch.Tensor | None) -> Link:
+        if isinstance(origin, tuple):
+            function = (self.functions[origin[0]], origin[1]) if origin[0] in self.functions else None
+            return Link(value, True, function, self.output_edges.get(origin))
+        output = self.output_leaves.get(id(origin))
+        return Link(value, output is not None or id(origin) in self.input_leaves, output=output)
+
+    def link_to(self, fake: torch.Tensor) -> Link:
+        origin = _origin(fake)
+        return self.link(self.recorder.name_of(fake), fake if origin is None and fake.requires_grad else origin)
+
+    def op_step(self, op: Op) -> OpStep:
+        values = [x for x in op.inputs if isinstance(x, Value)]
+        if (use := self.history.uses.get(op)) is None:
+            return OpStep(op, False, [Link(value) for value in values])
+        return OpStep(op, use.grad_enabled, list(map(self.link, values, use.origins)))
+
+    def _template(self, state: Any) -> Any:
+        def stand_in(x: Any) -> Any:
+            return self.link_to(x) if self.recorder.fakes.owns(x) else Number.of(x)
+
+        def holds_fakes(x: Any) -> bool:
+            return any(map(self.recorder.fakes.owns, leaves(getattr(x, "__dict__", None))))
+
+        items = tree_leaves(state)
+        if any(holds_fakes(x) for x in items if not isinstance(x, (torch.Tensor, type, types.ModuleType))):
+            raise UnsupportedError("a custom Function that keeps tensors inside an object of its own")
+        computed = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+        return tree_map(stand_in, state) if any(isinstance(x, computed) for x in items) else state
+
+    def _input(self, edge: Edge) -> Link:
+        if edge not in self.names:  # a leaf that the function made
+            return self.link_to(edge[0].variable)
+        return self.link(self.names[edge], edge)
+
+    def function_step(self, node: Any, number: int) -> FunctionStep:
+        function = getattr(class_of(node), "original", class_of(node))
+        backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
+        saved = saved_by(node)
+        if not all(x is None or isinstance(x, torch.Tensor) for x in saved):
+            raise UnsupportedError(f"the custom Function {function.__name__} inside a checkpoint")
+        cells = {index: cell.cell_contents for index, cell in enumerate(getattr(backward, "__closure__", None) or ())}
+        closure = {index: self._template(x) for index, x in cells.items()}
+        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        return FunctionStep(
+            number,
+            backward,
+            closure={index: x for index, x in closure.items() if x is not cells[index]},
+            attributes={name: self._template(x) for name, x in vars(node).items()},
+            saved=[None if x is None else self.link_to(x) for x in saved],
+            inputs=[self._input(next(edges)) if needed else None for needed in node.needs_input_grad],
+            results=[self.names.get((node, index)) for index in range(count_results(node))],
+        )
+
+    def steps(self, ops: list[Op]) -> list[OpStep | FunctionStep]:
+        """A Function comes right after the last op that makes one of its values."""
+        made_after = {name: index + 1 for index, op in enumerate(ops) for name in op.writes}
+        functions_after: dict[int, list[FunctionStep]] = defaultdict(list)
+        position = 0
+        for node, number in self.functions.items():
+            step = self.function_step(node, number)
+            position = max([position, *(made_after.get(x.name, 0) for x in step.values)])
+            functions_after[position].append(step)
+        steps: list[OpStep | FunctionStep] = [*functions_after[0]]
+        for position, op in enumerate(ops, 1):
+            steps += [self.op_step(op), *functions_after.get(position, ())]
+        return steps
+
+
+def _origin(fake: torch.Tensor) -> Any:
+    try:
+        return None if fake.is_leaf else (fake.grad_fn, fake.output_nr)
+    except RuntimeError:  # a view that autograd forbids to use, as its base has changed
+        return None
+
+
+def write_script(recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any]) -> Script:
+    """Needs the graph `nodes` as the forward left it."""
+    writer, history = _Writer(recorder, outputs, nodes), recorder.history
+    inputs = [source.real for source in recorder.fakes.inputs.values()]
+    script = Script(
+        roots={index: writer.link_to(outputs[index]) for index in writer.output_edges.values()},
+        hooked=[index for index, x in enumerate(outputs) if any(noted.fake is x for noted in history.hooks)],
+        lasting=[i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or x.is_leaf and x.requires_grad],
+        obstacle=history.obstacle,
+    )
+    try:
+        script.steps = writer.steps(list(flat(calls)))
+    except (UnsupportedError, ValueError) as error:  # the latter for an empty cell; the first order needs no script
+        script.obstacle = str(error)
+    return script
