@@ -8,7 +8,8 @@ from thunder_amp._cache import cache_info, clear_cache, set_cache_limit
 from thunder_amp._dynamo import last_graphs
 from thunder_amp._errors import CompilationLimitWarning, FallbackWarning, UnguardedValueWarning, UnsupportedError
 from thunder_amp._inspect import check, explain, find_overflow
-from thunder_amp._jit.api import install, jit, uninstall
+from thunder_amp._install import install, uninstall
+from thunder_amp._jit.api import jit
 from thunder_amp._policy import Policy
 from thunder_amp._transforms.autocast import AutocastTransform
 

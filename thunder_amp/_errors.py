@@ -19,6 +19,10 @@ class PolicyError(UnsupportedError):
     """A Policy asks for something that cannot be done eagerly either."""
 
 
+class ThunderOnlyError(UnsupportedError):
+    """The function calls something that works only in Thunder's own tracing, and so not eagerly either."""
+
+
 class FallbackWarning(UserWarning):
     """Some code cannot be traced, and runs eagerly."""
 

@@ -17,6 +17,7 @@ from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.thunders_own import ThundersOwn
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.result import Capture
 from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
@@ -86,6 +87,7 @@ class _Session:
         self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None))
         self.torch_api.stand_in(torch.utils.hooks.BackwardHook, functools.partial(RecordedHooks, self))
         self.machine.lookasides += [
+            ThundersOwn(),
             self.builtins,
             self.torch_api,
             AutogradApi(self.machine, self.recorder, self.torch_api),

@@ -11,6 +11,7 @@ from thunder_amp._capture import Graph
 from thunder_amp._dynamo import history, inputs, places
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.options import Options
+from thunder_amp._jit.stats import Stats
 from thunder_amp._policy import require_matches
 
 
@@ -33,6 +34,11 @@ class CompiledGraph:
         self._floats = inputs.unwrap_floats(module)
         self._roots = places.roots(module)
         self._compiled: dict[places.Place | None, tuple[Compiler, Graph]] = {}
+
+    @property
+    def _lc_cs(self) -> Stats:
+        """For `thunder.last_traces`. With a Policy each place has a compiler; this is the newest one's."""
+        return next((compiler.stats for compiler, _ in reversed(self._compiled.values())), Stats())
 
     def __call__(self, *args: Any) -> Any:
         frame = sys._getframe(1)

@@ -29,16 +29,29 @@ def thunder_executor(name: str) -> thunder.extend.Executor:
     return thunder.extend.Executor(name)
 
 
+def is_stand_in(executor: Any) -> bool:
+    return any(executor is thunder_executor(name) for name in _BACKENDS)
+
+
+def _name(executor: Any) -> str:
+    name = str(getattr(executor, "name", executor)).strip().lower()
+    return _THUNDERS_NAMES.get(name, name)
+
+
+def is_known(executor: Any) -> bool:
+    """Whether this name, or this executor of Thunder's, stands for a backend or for torch."""
+    return _name(executor) in (*_BACKENDS, *_TORCH)
+
+
 def choose(executors: Sequence[Any] | None) -> tuple[Backend, ...]:
     """The backends for `executors=`, first choice first."""
     if executors is None:
         return tuple(_DEFAULTS)
     if isinstance(executors, str) or not isinstance(executors, Sequence):
         raise TypeError(f"executors must be a list, such as ['torch'], not {executors!r}")
-    names = [str(getattr(executor, "name", executor)).strip().lower() for executor in executors]
-    names = [_THUNDERS_NAMES.get(name, name) for name in names]
+    names = list(map(_name, executors))
     for name in names:
-        if name not in (*_BACKENDS, *_TORCH):
+        if not is_known(name):
             near = difflib.get_close_matches(name, [*_BACKENDS, "torch"], n=1)
             raise ValueError(
                 f"thunder_amp has no executor {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}. Its traces "

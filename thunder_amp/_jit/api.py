@@ -1,4 +1,4 @@
-"""The ways in: `thunder_amp.jit`, `install()`, and `thunder.jit` with our transform."""
+"""`thunder_amp.jit`."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +10,10 @@ from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import compile_function
 from thunder_amp._jit.module import compile_module
 from thunder_amp._jit.options import Options, checked
-from thunder_amp._patches.entry import route_jit, stock_jit
-from thunder_amp._transforms.autocast import AutocastTransform
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
 _NOT_GIVEN: Any = object()
-_installed = False
 
 
 @overload
@@ -43,23 +40,3 @@ def jit(fn: Any = _NOT_GIVEN, /, **options: Any) -> Any:
         raise TypeError(f"jit() takes a function or a module, not {type(fn).__name__}")
     compiler = Compiler(Options.parse(fn, options), getattr(fn, "__name__", type(fn).__name__))
     return compile_function(compiler, fn)
-
-
-def install() -> None:
-    """From now on, `thunder.jit` does what `thunder_amp.jit` does. Functions compiled earlier stay as they are."""
-    global _installed
-    _installed = True
-
-
-def uninstall() -> None:
-    """Undo `install()`. Functions compiled in between stay as they are."""
-    global _installed
-    _installed = False
-
-
-def _route(fn: Any, /, **options: Any) -> Any:
-    ours = _installed or any(isinstance(transform, AutocastTransform) for transform in options.get("transforms") or ())
-    return (jit if ours else stock_jit)(fn, **options)
-
-
-route_jit(_route)

@@ -11,7 +11,7 @@ from thunder.core.options import CACHE_OPTIONS
 
 from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture
 from thunder_amp._compiling import compiling
-from thunder_amp._errors import CompilationLimitWarning, PolicyError, UnsupportedError, summary
+from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
 from thunder_amp._jit.entry import Entry
 from thunder_amp._jit.fallback import Call, Fallback, PartFallback
 from thunder_amp._jit.options import Options
@@ -121,7 +121,7 @@ class Compiler:
         return self._fallback.run(call, Reason(cause), compile_parts=False)
 
     def _after_failure(self, failure: Failure, now: Modes, call: Call) -> Any:
-        if self.options.fullgraph or isinstance(failure.error, PolicyError):
+        if self.options.fullgraph or isinstance(failure.error, (PolicyError, ThunderOnlyError)):
             raise failure.for_the_user()
         reason = Reason.of(failure)
         refusal = Refusal(failure, now, self._refusals.get((now, reason.key)))

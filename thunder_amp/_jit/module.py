@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thunder_amp._eager import is_detour
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._jit import thunder_module
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import wrap
 from thunder_amp._jit.options import Options
@@ -24,6 +25,11 @@ class _Copyable(CompiledModule):
     """A copy is compiled afresh. The options are shared: transforms and executors are no part of a module's state."""
 
     __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in thunder_module.ATTRIBUTES and not hasattr(self._twin_original, name):
+            return thunder_module.ATTRIBUTES[name](self._twin_original)
+        return super().__getattr__(name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         arguments = self._twin_original, self._twin_forward.given

@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = (
     "fusion_type",
     "auto_recompute_intermediates",
 )
-_OURS = ("weight_cache", "policy", "max_compilations", "fullgraph")
+OUR_OPTIONS = ("weight_cache", "policy", "max_compilations", "fullgraph")
 _THUNDERS = ("executors", "transforms", "cache", "sharp_edges", "disable_torch_autograd", "debug_options", "langctx")
 _CHOICES = {
     "weight_cache": typing.get_args(Lifetime),
@@ -35,6 +35,8 @@ _CHOICES = {
     "sharp_edges": ("allow", "warn", "error"),
 }
 _TYPES = {"fullgraph": bool, "disable_torch_autograd": bool, "debug_options": thunder.DebugOptions}
+# Tells a function that got our transform by default from one whose author asked for it.
+DEFAULT_TRANSFORM = AutocastTransform()
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,15 @@ class Options:
         return cls(dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, symbolic, data)
 
 
+def is_option(name: str) -> bool:
+    return name in (*OUR_OPTIONS, *_THUNDERS, *_WITHOUT_EFFECT) or name.startswith("nv_")
+
+
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options without those that are None, which stands for the default. Raises for a wrong name or value."""
     for name in given:
-        if name not in (*_OURS, *_THUNDERS, *_WITHOUT_EFFECT) and not name.startswith("nv_"):
-            near = difflib.get_close_matches(name, (*_OURS, *_THUNDERS), n=1)
+        if not is_option(name):
+            near = difflib.get_close_matches(name, (*OUR_OPTIONS, *_THUNDERS), n=1)
             raise TypeError(f"jit() has no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
     return {name: _checked_value(name, value) for name, value in given.items() if value is not None}
 
@@ -114,5 +120,5 @@ def _transforms(given: Sequence[Any]) -> list[Transform]:
                 f"{type(transform).__name__} changes a ThunderModule's parameters, and a module compiled by "
                 "thunder_amp shares the original's. Change the module itself before compiling it."
             )
-    ours = [transform for transform in given if isinstance(transform, AutocastTransform)] or [AutocastTransform()]
+    ours = [transform for transform in given if isinstance(transform, AutocastTransform)] or [DEFAULT_TRANSFORM]
     return [ours[0], *(transform for transform in given if not isinstance(transform, AutocastTransform))]

@@ -1,0 +1,65 @@
+"""Handing a function to stock Thunder, at once or when tracing finds that it needs it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from thunder.core.transform_common import Transform
+
+from thunder_amp._errors import ThunderOnlyError
+from thunder_amp._install.options import for_stock
+from thunder_amp._patches.entry import stock_jit
+from thunder_amp._torch.dispatch import is_any_autocast_enabled
+
+
+class StockCastsNotice(Transform):
+    """Changes nothing. Thunder compiles anew for each autocast state, so this sees the first call in a region."""
+
+    def __init__(self, name: str, why: str) -> None:
+        self.name, self.why, self.has_warned = name, why, False
+
+    def transform_traces_pre_prologue(self, *traces: Any, **_: Any) -> tuple[Any, ...]:
+        if is_any_autocast_enabled() and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"{self.name} runs on stock Thunder, so its casts under torch.autocast are stock Thunder's, which "
+                f"differ from eager's, and it has no weight cache. {self.why}",
+                stacklevel=2,
+            )
+        return traces
+
+
+def compile_on_stock(fn: Any, options: Mapping[str, Any], why: str) -> Any:
+    options = for_stock(options)
+    transforms = options["transforms"]
+    why = next((x.why for x in transforms if isinstance(x, StockCastsNotice)), why)  # from `add_transform`
+    notice = StockCastsNotice(getattr(fn, "__qualname__", type(fn).__name__), why)
+    options["transforms"] = [*(x for x in transforms if not isinstance(x, StockCastsNotice)), notice]
+    return stock_jit(fn, **options)
+
+
+def with_stock_in_reserve(ours: Any, fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """`ours`, until a call shows that `fn` needs stock Thunder. A trace that fails leaves no effect behind."""
+    current = ours
+
+    @functools.wraps(ours)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        if current is not ours or torch.compiler.is_dynamo_compiling():
+            return current(*args, **kwargs)
+        eager_calls = ours._lc_cs.eager_calls
+        try:
+            return ours(*args, **kwargs)
+        except ThunderOnlyError as error:
+            if ours._lc_cs.eager_calls != eager_calls:  # a part of the call has run for real
+                raise
+            why = error.cause
+        current = compile_on_stock(fn, options, why)
+        vars(compiled).update({name: value for name, value in vars(current).items() if name.startswith("_lc_")})
+        vars(compiled)["_thunder_amp_compiler"] = None
+        return current(*args, **kwargs)
+
+    compiled.__wrapped__ = ours.__wrapped__
+    return compiled
