@@ -1,5 +1,6 @@
 """`find_overflow`: where an inf, a NaN or a vanished gradient comes from, and a Policy that ends it."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,9 @@ from thunder_amp._inspect.mend import find_policy, holds_when_compiled
 from thunder_amp._inspect.plot import Range, plot_ranges, ranges_by_module
 from thunder_amp._inspect.report import Report, Table, counted, place, short
 from thunder_amp._inspect.subject import Subject
+from thunder_amp._inspect.watch import LOW
 from thunder_amp._policy import Policy
+from thunder_amp._torch.dispatch import is_any_autocast_enabled
 
 _MOST_ROWS = 8
 
@@ -34,6 +37,7 @@ class Overflow(Report):
     bad_input: str | None = None
     absorbed: bool = False  # later ops hid the inf: the results are finite, but may be wrong
     policy: Policy | None = None
+    region: tuple[str, torch.dtype] | None = None  # the arguments of an autocast region that the policy needs
     tried_compiled: bool = False
     flushed: dict[str, float] = field(default_factory=dict)  # the share of each gradient that became zero
     backward_from: str | None = None  # "loss" or "noise"; None if no gradient was needed
@@ -79,6 +83,8 @@ class Overflow(Report):
         if self.policy is not None:
             how = "eagerly and compiled" if self.tried_compiled else "eagerly"
             yield f"This policy ends it (tried {how}):\n  thunder_amp.{self.policy!r}"
+            if self.region is not None:
+                yield f"A policy acts only under autocast. Call the model inside torch.autocast{self.region}."
         elif self.cause in ("overflow", "underflow"):
             yield "No policy ends it. A policy cannot change a tensor that the model itself makes 16-bit."
         if (self.cause, self.phase, self.backward_from) == ("overflow", "backward", "loss"):
@@ -126,9 +132,23 @@ def find_overflow(model: Any, /, *args: Any, **kwargs: Any) -> Overflow:
             largest_result=event.largest_result,
             bad_input=None if event.tensor is None else subject.name_of(event.tensor),
         )
-    if found.cause in ("overflow", "underflow") and (cure := find_policy(subject, exact, found)) is not None:
-        policy, remaining = cure
-        if (holds := holds_when_compiled(subject, exact, policy)) is not False:
-            flushed = found.flushed or remaining.flushed
-            report = replace(report, policy=policy, tried_compiled=bool(holds), flushed=flushed)
+    if found.cause not in ("overflow", "underflow"):
+        return report
+    # A policy acts only under autocast. For 16-bit weights, a region of their own dtype changes little else.
+    region = None if is_any_autocast_enabled() else _region_of_weights(subject)
+    with torch.autocast(*region) if region else contextlib.nullcontext():
+        if region:
+            found = diagnose(observe(subject), exact)
+        if found.cause is None:
+            return replace(report, policy=subject.policy, region=region)
+        if (cure := find_policy(subject, exact, found)) is not None:
+            policy, remaining = cure
+            if (holds := holds_when_compiled(subject, exact, policy)) is not False:
+                flushed = report.flushed or remaining.flushed
+                return replace(report, policy=policy, region=region, tried_compiled=bool(holds), flushed=flushed)
     return report
+
+
+def _region_of_weights(subject: Subject) -> tuple[str, torch.dtype] | None:
+    weights = (weight for module in subject.paths.modules.values() for weight in module.parameters(recurse=False))
+    return next(((weight.device.type, weight.dtype) for weight in weights if weight.dtype in LOW), None)

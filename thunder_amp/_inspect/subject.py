@@ -1,7 +1,7 @@
 """A model with its arguments, run forward and backward as often as a report needs, always from the same state."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -55,6 +55,20 @@ def _has_reentrant_checkpoint(roots: list[Tensor]) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def _float32_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """A batch norm that was given float32 copies of its 16-bit statistics would update the copies."""
+    buffers = [x for module in modules for x in module.buffers(recurse=False) if type(x) is Tensor]
+    narrow = [(x, x.data) for x in buffers if x.dtype in (torch.float16, torch.bfloat16)]
+    try:
+        for buffer, data in narrow:
+            buffer.data = data.float()
+        yield
+    finally:
+        for buffer, data in narrow:
+            buffer.data = data
+
+
 class Subject:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, only_loss: bool = False) -> None:
         if not callable(model):
@@ -99,7 +113,8 @@ class Subject:
             with self.outside, watch, eager:
                 yield
 
-        with running_eagerly(), torch.compiler.set_stance("force_eager"):
+        modules = self.paths.modules.values() if float32 else ()
+        with running_eagerly(), torch.compiler.set_stance("force_eager"), _float32_buffers(modules):
             return self._run(self.plain, observed)
 
     def compiled(self, fn: Callable[..., Any]) -> Run:

@@ -25,7 +25,7 @@ def hides_casts(op: Op) -> bool:
     return packet in _ANYWHERE or (packet in _ON_CUDA and op.tensors[0].meta.device.type == "cuda")
 
 
-@dataclass
+@dataclass(eq=False)
 class UnderAutocast:
     """A custom operator with no autocast rule: its body runs in the region that it was called in."""
 
