@@ -15,6 +15,10 @@ class UnguardableError(UnsupportedError):
     """Tracing came to a value whose later changes could not be noticed."""
 
 
+class InputsError(UnsupportedError):
+    """A trace cannot serve these inputs, which shows only as it is about to run. Nothing has happened yet."""
+
+
 class PolicyError(UnsupportedError):
     """A Policy asks for something that cannot be done eagerly either."""
 

@@ -215,11 +215,17 @@ def unobserved() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """In the middle of tracing, run code as eager would."""
+    with unobserved(), no_function_modes():
+        yield
+
+
+@contextlib.contextmanager
 def plain_tensors() -> Iterator[None]:
     """Work on tensors as they are: no mode, no autocast, no autograd."""
     with (
-        unobserved(),
-        no_function_modes(),
+        real_tensors(),
         torch.inference_mode(False),
         torch.no_grad(),
         no_autocast(),

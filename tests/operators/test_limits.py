@@ -45,7 +45,7 @@ def test_packed_sequences():
 
 
 def test_an_absolute_offset_into_part_of_a_tensor():
-    compiled, x = unfused(lambda x: x.as_strided((2,), (2,), x.storage_offset() + 1) * 1), torch.arange(8.0)
+    compiled, x = unfused(lambda x: x.as_strided((2,), (2,), 1) * 1, fullgraph=True), torch.arange(8.0)
     assert compiled(x[:4]).tolist() == [1, 3]
-    with pytest.raises(UnsupportedError, match="as_strided is given an offset into x"):
+    with pytest.raises(UnsupportedError, match="absolute offset into x"):
         compiled(x[4:])

@@ -278,7 +278,7 @@ def test_what_was_not_read_or_is_equal_needs_no_new_trace():
 
 @pytest.mark.parametrize("read", [time.time, lambda: len(str(torch.ones(1)))], ids=["clock", "text of a tensor"])
 def test_what_cannot_be_guarded_is_reported(read):
-    with pytest.warns(thunder_amp.UnguardedValueWarning, match=r"test_guards.py:\d+. It reads"):
+    with pytest.warns(thunder_amp.UnguardedValueWarning, match=r"test_guards.py:\d+.*cannot be guarded"):
         unfused(lambda x: x * read())(torch.ones(1))
     with pytest.raises(thunder_amp.UnsupportedError, match="cannot be guarded"):
         unfused(lambda x: x * read(), sharp_edges="error")(torch.ones(1))

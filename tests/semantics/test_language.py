@@ -194,7 +194,7 @@ def test_distributions_check_their_arguments_on_each_call():
     scale, fn = torch.ones(3, requires_grad=True), unfused(score)
     assert_like_eager(lambda jit: [y := jit(score)(scale), gradients(y, scale)])
     fn(torch.ones(3))
-    with pytest.raises(ValueError, match="test_language.py.*Normal"):
+    with pytest.raises(ValueError, match="Expected parameter scale .* of distribution Normal"):
         fn(-torch.ones(3))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,11 @@ from thunder_amp._capture.assembly import Assembly
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graphs
 from thunder_amp._capture.python.autograd_api import AutogradApi
+from thunder_amp._capture.python.budget import Abandoned
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import Guards
+from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._capture.python.lookaside import Lookaside, Lookasides
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.thunders_own import ThundersOwn
 from thunder_amp._capture.python.torch_api import TorchApi
@@ -24,7 +27,7 @@ from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
 from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import UnsupportedError, unguardable
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Names, Site, leaves
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy
@@ -41,6 +44,7 @@ def capture(
     argument_names: list[str],
     history: SizeHistory,
     symbolic: bool,
+    arguments_vary: bool,
     policy: Policy | None,
     autograd: bool,
     record_history: bool,
@@ -48,9 +52,9 @@ def capture(
     """Either way no object of the user's stays changed."""
     opaque_at: set[CallSite] = set()
     first_failure = None
+    varying = {*argument_names, *kwargs, "args"} if arguments_vary else set()
     while True:
-        session = _Session(fn, history, symbolic, policy, record_history)
-        session.calls.opaque_at = opaque_at
+        session = _Session(fn, history, symbolic, varying, policy, opaque_at, record_history)
         try:
             # In a context of its own, what the function does to context variables needs no undoing.
             return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
@@ -74,19 +78,21 @@ class _Session:
         fn: Callable[..., Any],
         history: SizeHistory,
         symbolic: bool,
+        varying: set[str],
         policy: Policy | None,
+        opaque_at: set[CallSite],
         record_history: bool,
     ) -> None:
         self.fn, self.names = fn, Names()
-        self.fakes = Fakes(self.names, history, symbolic)
-        self.recorder = Recorder(self.fakes, self.names, self._input_for)
-        self.calls = Calls(self.recorder, self, policy)
-        self.guards = Guards(lambda path, value: self.fakes.sizes_at(path, (value,))[0])
-        self.machine = Machine(self.guards, record_history)
-        self.builtins = Builtins(self.machine, self.report_unguarded)
-        self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None))
-        self.torch_api.stand_in(torch.utils.hooks.BackwardHook, functools.partial(RecordedHooks, self))
-        self.machine.lookasides += [
+        self.fakes = Fakes(self.names, history, symbolic, lambda path: re.split(r"[.\[]", path)[0] in varying)
+        self.recorder = Recorder(self.fakes, self.names, self)
+        self.calls = Calls(self.recorder, self, policy, opaque_at)
+        self.guards = Guards(self._symbolize, self._guard_state)
+        self.machine = Machine(self.guards, self, record_history)
+        self.builtins = Builtins(self.machine)
+        hooks = {torch.utils.hooks.BackwardHook: functools.partial(RecordedHooks, self)}
+        self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None), hooks)
+        self._lookasides: list[Lookasides] = [
             ThundersOwn(),
             self.builtins,
             self.torch_api,
@@ -95,10 +101,26 @@ class _Session:
         ]
         self.uniform: dict[int, torch.Tensor] = {}
         self._given: set[int] = set()  # the arguments, by id
-        self.unguarded: dict[str, None] = {}
         self.assembly = Assembly(self)
 
+    # What the Python half asks for.
+
+    def find(self, fn: Any, args: tuple[Any, ...]) -> Lookaside | None:
+        for lookasides in self._lookasides:
+            if (lookaside := lookasides.find(fn, args)) is not None:
+                return lookaside
+        return None
+
+    def _symbolize(self, path: str, value: int) -> Any:
+        return self.fakes.sizes_at(path, (value,))[0]
+
+    def _guard_state(self, source: Source) -> None:
+        self.machine.attributes.guard_state(source)
+
     # What the tensor half asks for.
+
+    def op_site(self) -> Site:
+        return self.calls.site()
 
     def site(self) -> Site:
         return self.machine.site()
@@ -109,8 +131,16 @@ class _Session:
     def paths(self) -> ModulePaths:
         return self.torch_api.paths
 
-    def report_unguarded(self, what: str) -> None:
-        raise unguardable(what)
+    def count_call(self) -> None:
+        self.machine.budget.call()
+
+    def require_no_offset(self, source: Input) -> None:
+        with no_function_modes():
+            is_at_start = source.real.storage_offset() == 0
+        code = f"{self.guards.adopt(source.real, source.path).variable}.storage_offset()"
+        self.guards.require(f"{code} {'==' if is_at_start else '!='} 0", f"the offset of {source.path} changed")
+        if not is_at_start:
+            raise UnsupportedError(f"It uses an absolute offset into {source.path}, which is part of a larger tensor.")
 
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.machine.effects.record(Effect(fn, args, kwargs))
@@ -118,7 +148,7 @@ class _Session:
     def for_backward(self, value: Any) -> Handle:
         return self.assembly.for_backward(value)
 
-    def _input_for(self, real: torch.Tensor) -> Input:
+    def input_for(self, real: torch.Tensor) -> Input:
         if id(real) not in self.fakes.inputs:
             # A tensor that the function reached unseen, or made from a list, is held on to.
             source = self.guards.source(real) or self.guards.adopt(real, self.names.numbered("constant"))
@@ -157,26 +187,34 @@ class _Session:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str], autograd: bool) -> Capture:
         before = ThreadState.read()
-        self.torch_api.outer_autocast = before.autocast.applied
         try:
             with unobserved():
-                args, kwargs = self._read_arguments(args, kwargs, names)
-                try:
-                    with self.recording():
-                        result = self.machine.call(self.fn, *args, **kwargs)
-                except Exception as error:
-                    self.machine.note_failure(error)
-                    if self.machine.failure is None:
-                        raise
-                self.raise_failure()
+                result = self._call_function(*self._read_arguments(args, kwargs, names))
                 after = ThreadState.read()
                 before.write()
                 if after != before:
                     self.replay(_change_thread_state, before, after)
-                return self.assembly.finish(result, autograd, self._given)
+                captured = self.assembly.finish(result, autograd, self._given)
+        except Abandoned as abandoned:
+            raise abandoned.error from None
         finally:
             self.machine.effects.undo()
+            self.guards.arrays.restore()
             before.write()
+        self.machine.questions.guard()
+        return replace(captured, guards=self.guards.lines)
+
+    def _call_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            with self.recording():
+                result = self.machine.call(self.fn, *args, **kwargs)
+                self.guards.arrays.check()
+        except (Exception, Abandoned) as error:
+            self.machine.note_failure(error)
+            self.raise_failure()
+            raise
+        self.raise_failure()
+        return result
 
     def failure(self, error: Exception) -> Failure:
         self.machine.note_failure(error)
@@ -185,6 +223,9 @@ class _Session:
         return Failure(self.machine.failure or error, site, self.guards.steps, self.guards.constants, outermost)
 
     def raise_failure(self) -> None:
+        """Also if the function has caught it."""
+        if self.machine.interruption is not None:
+            raise self.machine.interruption
         if self.machine.failure is not None:
             raise self.machine.failure from self.machine.failure.__cause__
 

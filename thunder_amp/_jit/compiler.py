@@ -12,6 +12,8 @@ from thunder.core.options import CACHE_OPTIONS
 from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
+from thunder_amp._interrupts import interrupts_held
+from thunder_amp._ir import leaves
 from thunder_amp._jit.entry import Entry
 from thunder_amp._jit.fallback import Call, Fallback, PartFallback
 from thunder_amp._jit.options import Options
@@ -21,6 +23,7 @@ from thunder_amp._policy import require_matches
 from thunder_amp._state import changed_modes, modes, untraceable_mode
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
 from thunder_amp._torch.frames import MODULE_CALL
+from thunder_amp._torch.tracing import marked_dims
 
 Tensor = torch.Tensor
 Modes = tuple[Hashable, ...]
@@ -72,6 +75,7 @@ class Compiler:
         self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
         self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
         self._symbolic = options.symbolic
+        self._arguments_vary = options.data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
         self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
         self._limit: Reason | None = None
         self._family = family
@@ -91,6 +95,8 @@ class Compiler:
             result = entry.call(fn, args, kwargs, self.stats)
             if type(result) is not Check:
                 return result
+            if result.error is not None:
+                return self._after_error(result.error, Call(fn, args, kwargs))
         if getattr(_tracing, "active", False):  # called by code that an outer trace runs natively
             return fn(*args, **kwargs)
         return self._run_new(key, Call(fn, args, kwargs))
@@ -112,6 +118,8 @@ class Compiler:
             result = found.call(*call, self.stats)
             if type(result) is not Check:
                 return result
+            if result.error is not None:
+                return self._after_error(result.error, call)
         unstable = UnsupportedError(f"It reads a value that is different each time it is looked at: {result.text}.")
         return self._after_failure(Failure(unstable), key[0], call)
 
@@ -133,6 +141,14 @@ class Compiler:
         result = self._fallback.run(call, reason, compile_parts=top_saved_tensor_hooks(True) is not None, tell=False)
         self._refusals[now, reason.key] = refusal
         self._fallback.tell(reason)
+        return result
+
+    def _after_error(self, error: Exception, call: Call) -> Any:
+        """A trace failed on this call's values. Eager raises the same, unless the function catches it."""
+        cause = error.cause if isinstance(error, UnsupportedError) else f"Its trace raised {summary(error)}"
+        self.stats.calls -= 1
+        result = self._fallback.run(call, Reason(cause), compile_parts=False, tell=False)
+        self._fallback.tell(Reason(cause))
         return result
 
     def _find(self, now: Modes, call: Call) -> tuple[Entry | Reason | None, list[Check]]:
@@ -164,7 +180,7 @@ class Compiler:
         found, failures = self._find(now, call)
         if (found := found or self._over_limit(now, failures)) is not None:
             return found
-        with compiling(f"tracing {self.name}"):
+        with compiling(f"tracing {self.name}"), interrupts_held():
             found, failures = self._find(now, call)  # another thread may have been first
             return found or self._borrow(now, call) or self._compile(now, failures, call)
 
@@ -208,7 +224,8 @@ class Compiler:
     def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
         """With symbols for the sizes that vary, if that can be done."""
         have_varied = any(any(flags) for _, flags in self._sizes.values())
-        if not (self._symbolic and (have_varied or any(failure.about_shape for failure in failures))):
+        will_vary = self._arguments_vary or any(isinstance(x, Tensor) and marked_dims(x) for x in leaves(call[1:]))
+        if not (self._symbolic and (will_vary or have_varied or any(failure.about_shape for failure in failures))):
             return self._capture(call, symbolic=False)
         if isinstance(with_symbols := self._capture(call, symbolic=True), Capture):
             return with_symbols
@@ -228,6 +245,7 @@ class Compiler:
                 argument_names=_argument_names(call.fn),
                 history=self._sizes,
                 symbolic=symbolic,
+                arguments_vary=self._arguments_vary,
                 policy=self.options.policy,
                 autograd=not data.disable_torch_autograd_support,
                 record_history=data.debug_options.record_interpreter_history,

@@ -9,6 +9,7 @@ from thunder.core.trace import TraceCtx, TraceProvenance
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from thunder_amp._capture import Capture, Check
+from thunder_amp._errors import InputsError
 from thunder_amp._ir import Number
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
@@ -25,6 +26,15 @@ class _Code(TraceCtx):
 
     def python(self, **_: Any) -> str:
         return self._text
+
+
+def _harmless_errors(capture: Capture, pipeline: Pipeline) -> tuple[type[Exception], ...]:
+    """Those after which the call can be made again, eagerly, without anything happening twice."""
+    operators = (op.target for call in capture.forward.ops for op in call.subsymbols)
+    is_custom = any(getattr(getattr(x, "operator", x), "namespace", "aten") not in ("aten", "prims") for x in operators)
+    if is_custom or pipeline.writes_inputs:
+        return (InputsError,)
+    return RuntimeError, IndexError, ValueError
 
 
 class Entry:
@@ -45,7 +55,8 @@ class Entry:
             "Capture of the guards", "prologue(fn, args, kwargs)", [*capture.guards, f"return ({inputs})"]
         )
         self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
-        self.program = program = Program(capture, Pipeline(capture, options, self.prologue, self.epilogue))
+        pipeline = Pipeline(capture, options, self.prologue, self.epilogue)
+        self.program = program = Program(capture, pipeline)
         if program.has_backward:
             run: Callable[..., Any] = program.compute_with_grad
             compute = ["late = []", f"out = compute(late, {inputs})"]
@@ -63,7 +74,11 @@ class Entry:
             "  stats.calls += 1",
             "  stats.last_entry = entry()",
             *([f"  stats.last_sizes = {{{sizes}}}"] if sizes else []),
-            *(f"  {line}" for line in (*compute, *capture.epilogue)),
+            "  try:",
+            *(f"    {line}" for line in compute),
+            "  except harmless as error:",
+            "    return Check('the trace raised', error=error.with_traceback(None))",
+            *(f"  {line}" for line in capture.epilogue),
         ]
         namespace = {
             **SYMPY_INTERP,
@@ -71,6 +86,8 @@ class Entry:
             "failed": [*capture.checks, Check("something that the function read is gone")],
             "entry": weakref.ref(self),
             "compute": run,
+            "Check": Check,
+            "harmless": () if options.fullgraph else _harmless_errors(capture, pipeline),
         }
         filename, source = f"<thunder_amp call {id(self):x}>", "\n".join(lines)
         exec(compile(source, filename, "exec"), namespace)

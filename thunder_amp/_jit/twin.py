@@ -6,6 +6,7 @@ Inside another trace this file is interpreted like the user's own code.
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -119,8 +120,15 @@ def _generate(like: Callable[..., Any]) -> Callable[..., Any]:
     return generate
 
 
-@functools.cache
-def _twin_class(base: type, kind: Any) -> type:
+# Weak, since the class of a parametrized module holds that module.
+_twin_classes: weakref.WeakValueDictionary[tuple[type, int], type] = weakref.WeakValueDictionary()
+
+
+def _twin_class(base: type, kind: type) -> type:
+    return _twin_classes.get((base, id(kind))) or _twin_classes.setdefault((base, id(kind)), _derive(base, kind))
+
+
+def _derive(base: type, kind: Any) -> type:
     if any(vars(parent).get("__slots__") for parent in kind.__mro__):
         raise UnsupportedError(f"{kind.__name__} keeps state in __slots__. Compile its forward: jit(module.forward).")
     namespace: dict[str, Any] = {

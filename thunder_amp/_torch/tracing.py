@@ -17,8 +17,11 @@ __all__ = [
     "enter_autocast",
     "exit_autocast",
     "is_all_true",
+    "marked_dims",
     "pack_padded_sequence",
     "python_stft",
+    "set_conj",
+    "set_neg",
     "tag_activation_checkpoint",
     "tracing_context",
     "wrap_activation_checkpoint",
@@ -30,3 +33,11 @@ python_stft = torch._refs.stft
 enter_autocast = torch.amp._enter_autocast
 exit_autocast = torch.amp._exit_autocast
 pack_padded_sequence = torch._pack_padded_sequence
+set_conj = torch._C._set_conj
+set_neg = torch._C._set_neg
+
+
+def marked_dims(tensor: torch.Tensor) -> set[int]:
+    """Those that `torch._dynamo.mark_dynamic` or `maybe_mark_dynamic` was called for."""
+    marks = vars(tensor)
+    return {*marks.get("_dynamo_dynamic_indices", ()), *marks.get("_dynamo_weak_dynamic_indices", ())}

@@ -12,7 +12,7 @@ import torch
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
 from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
-from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class
+from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.tracing import FakeTensor
 
@@ -36,6 +36,11 @@ def find(kind: type, name: str, after: type | None = None) -> tuple[Any, type]:
     return MISSING, kind
 
 
+def of_memory(tensor: torch.Tensor, name: str) -> Any:
+    """An attribute in which a fake may differ from its tensor. It is a function so that it can have a lookaside."""
+    return getattr(tensor, name)
+
+
 def _can_change(kind: type) -> bool:
     return bool(kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE)
 
@@ -44,9 +49,9 @@ class Attributes:
     def __init__(self, guards: Guards, effects: Effects, call: Callable[..., Any], created: dict[int, Any]) -> None:
         self._guards, self._effects, self._call, self._created = guards, effects, call, created
         self._namespaces: dict[int, Source] = {}
-        guards.guard_state = self._guard_state
+        self._class_dicts: dict[type, str] = {}
 
-    def _guard_state(self, source: Source) -> None:
+    def guard_state(self, source: Source) -> None:
         """Native code may call the instance's methods, and so read any of its attributes."""
         obj, kind = source.value, type(source.value)
         if not (is_interpreted_class(kind) or kind is types.SimpleNamespace) or isinstance(obj, torch.nn.Module):
@@ -91,9 +96,22 @@ class Attributes:
 
     def _not_hidden(self, classes: tuple[type, ...], owner: type, name: str) -> None:
         for kind in filter(_can_change, classes[: classes.index(owner)]):
-            self._guards.require(
-                f"{name!r} not in {self._guards.constant(kind)}.__dict__", f"{kind.__qualname__}.{name} now exists"
-            )
+            self._not_in_class(kind, name)
+
+    def _not_in_class(self, kind: type, name: str) -> None:
+        if kind not in self._class_dicts:
+            self._class_dicts[kind] = self._guards.constant(vars(kind))
+        if name not in self._guards.adopt(kind, kind.__qualname__).written:
+            self._guards.require(f"{name!r} not in {self._class_dicts[kind]}", f"{kind.__qualname__}.{name} now exists")
+
+    def _stays_visible(self, kind: type, name: str) -> None:
+        """A property that is added to one of the user's classes would hide the instance's attribute."""
+        for base in kind.__mro__:
+            if name in vars(base):
+                self.of_class(kind, name)
+                return
+            if _can_change(base) and not within(base.__module__, ("torch", "thunder_amp", "typing", "abc")):
+                self._not_in_class(base, name)
 
     def special(self, obj: Any, name: str) -> Any:
         """The interpreted special method `name` of `obj`'s class, or None if C or library code does the job."""
@@ -178,6 +196,8 @@ class Attributes:
         if found is MISSING or not hasattr(type(found), "__set__"):
             namespace = self.namespace(obj)
             if namespace is not None and (value := self._guards.item(namespace, name)) is not MISSING:
+                if self._guards.source(obj) is not None:
+                    self._stays_visible(kind, name)
                 return value
         if found is MISSING:
             # A module's parameters are looked up here first. A new class attribute would not hide them.
@@ -225,6 +245,8 @@ class Attributes:
         kind = torch.Tensor if is_fake else type(tensor)
         if name == "__class__":
             return kind
+        if name in ("_version", "_base"):
+            return self._call(of_memory, tensor, name)
         found = find(kind, name)[0]
         if (source := self._guards.source(tensor)) is not None:
             if name == "grad":

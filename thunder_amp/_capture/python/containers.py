@@ -1,18 +1,21 @@
 """The methods of lists, dicts and sets from outside the function: which of them read, and which write."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.guards import MISSING, Guards, Source
+from thunder_amp._capture.python.journal import base_container
 from thunder_amp._capture.python.literals import is_literal
 
 if TYPE_CHECKING:
     from thunder_amp._capture.python.machine import Machine
 
 # These write without reading, so a log that only grows need not be guarded.
-_BLIND_WRITES = {"append", "appendleft", "add", "clear", "extend", "extendleft", "__iadd__"}
+_ADDITIONS = {"append", "appendleft", "add", "extend", "extendleft", "__iadd__"}
+_BLIND_WRITES = _ADDITIONS | {"clear"}
 _WRITES = _BLIND_WRITES | {
     *("insert", "pop", "popleft", "popitem", "remove", "discard", "reverse", "rotate", "sort", "move_to_end", "update"),
     *("difference_update", "intersection_update", "symmetric_difference_update", "__init__"),
@@ -22,6 +25,7 @@ _TAKE_ITERABLES = {
     *("extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union", "sort"),
     *("difference_update", "intersection_update", "symmetric_difference_update"),
 }
+_SEQUENCES = (list, tuple, deque)
 _SET_OPERATORS = {"__ior__", "__iand__", "__isub__", "__ixor__"}
 _COMPARE_ITEMS = {"__contains__", "index", "count", "remove", "add", "discard", "__eq__", "__ne__", "__repr__"}
 
@@ -36,6 +40,9 @@ def call_method(
         guards.hashed(args[0])
         return keyed(machine, container, *args)
     source = guards.source(container)
+    if len(args) == 1 and (untouched := guards.untouched(container)) is not None:
+        if (answer := _read_one(guards, untouched, name, args[0])) is not MISSING:
+            return answer
     # A write is replayed later, so it gets a copy of the items that its argument has now.
     if name in _SET_OPERATORS and isinstance(container, set):
         if not isinstance(args[0], (set, frozenset)):
@@ -52,7 +59,7 @@ def call_method(
                 machine.effects.store(container, key, value)
             return container if name == "__ior__" else None
     elif name in _COMPARE_ITEMS:
-        for value in (container, *args):
+        for value in args if name == "add" else (container, *args):
             guards.escape(value, pin=name.startswith("__") and not isinstance(container, (set, frozenset)))
         for value in (*args, *(() if name == "add" or isinstance(container, dict) else container)):
             if not is_literal(value):
@@ -62,6 +69,9 @@ def call_method(
             machine.reveal(value)
     if source is None:
         return method(container, *args, **kwargs)
+    if name in _ADDITIONS and len(args) == 1:
+        machine.effects.add(source, method, args[0])
+        return container if name == "__iadd__" else None
     if name not in _BLIND_WRITES:
         guards.contents(source)
     if name not in _WRITES:
@@ -73,6 +83,22 @@ def call_method(
     return machine.effects.mutate(
         source, method, tuple(int(x) if isinstance(x, torch.SymInt) and name == "pop" else x for x in args), kwargs
     )
+
+
+def _read_one(guards: Guards, source: Source, name: str, key: Any) -> Any:
+    """An item, a slice or a test of membership, guarded by itself. MISSING if it is none of those."""
+    container = source.value
+    if name == "__getitem__" and type(key) is slice and is_literal(key) and isinstance(container, (list, tuple)):
+        return guards.element(source, key)
+    if name == "__getitem__" and type(key) in (int, torch.SymInt) and isinstance(container, _SEQUENCES):
+        length = base_container(container).__len__(container)
+        return guards.element(source, int(key)) if -length <= key < length else MISSING
+    if name == "__contains__" and is_literal(key):
+        if isinstance(container, (set, frozenset)) or all(
+            map(is_literal, base_container(container).__iter__(container))
+        ):
+            return guards.contains(source, key)
+    return MISSING
 
 
 def _get(machine: "Machine", container: dict[Any, Any], key: Any, default: Any = None) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from thunder_amp._capture.python.guards import MISSING, Guards, Source, base_container
+from thunder_amp._capture.python.guards import MISSING, Guards, Source
+from thunder_amp._capture.python.journal import Journal, base_container
 
 
 @dataclass
@@ -16,38 +17,33 @@ class Effect:
 
 class Effects:
     def __init__(self, guards: Guards) -> None:
-        self.log: list[Effect] = []
-        self.record: Callable[[Effect], None] = self.log.append
+        self.log: list[Effect] = []  # the forward's
         self._guards = guards
+        self._sink: Callable[[Effect], None] = self.log.append
         self._undo: list[Callable[[], Any]] = []
         self._last_store: dict[tuple[int, Any], Effect] = {}
 
-    def _remember(self, source: Source) -> None:
-        if source.original is None:
-            base = base_container(source.value)
-            source.original = base(base.items(source.value) if issubclass(base, dict) else base.__iter__(source.value))
+    def record(self, effect: Effect) -> None:
+        self._sink(effect)
+
+    def _journal(self, source: Source) -> Journal:
+        if source.journal is None:
+            source.journal = Journal(source.value)
+            self._undo.append(source.journal.undo)
+        return source.journal
 
     def store(self, container: Any, key: Any, value: Any) -> None:
         """`container[key] = value` for a dict, without calling a subclass's methods. MISSING deletes."""
         base = base_container(container)
-        source = self._guards.source(container)
-        if source is not None:
-            if value is MISSING:
-                self._guards.item(container, key)
-            self._remember(source)
-        old = dict.get(container, key, MISSING)
-        effect = (
-            Effect(base.__delitem__, (container, key))
-            if value is MISSING
-            else Effect(base.__setitem__, (container, key, value))
-        )
-        effect.fn(*effect.args)
-        if source is None:
+        method, args = (base.__delitem__, (key,)) if value is MISSING else (base.__setitem__, (key, value))
+        if (source := self._guards.source(container)) is None:
+            method(container, *args)
             return
+        if value is MISSING:
+            self._guards.item(container, key)
+        self._journal(source).write(method, args, {})
         source.written.add(key)
-        self._undo.append(
-            lambda: base.pop(container, key, None) if old is MISSING else base.__setitem__(container, key, old)
-        )
+        effect = Effect(method, (container, *args))
         # A value that is overwritten need not be computed.
         earlier = self._last_store.pop((id(container), key), None)
         if earlier is not None and value is not MISSING:
@@ -58,32 +54,29 @@ class Effects:
 
     def mutate(self, source: Source, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a method of a built-in container that changes it."""
-        container, base = source.value, base_container(source.value)
-        self._remember(source)
         self._last_store.clear()
-        before = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
-
-        def restore() -> None:
-            base.clear(container)
-            if issubclass(base, dict):
-                for key, value in before:
-                    base.__setitem__(container, key, value)
-            else:
-                (base.update if base is set else base.extend)(container, before)
-
-        self._undo.append(restore)
-        result = method(container, *args, **kwargs)
-        self.record(Effect(method, (container, *args), kwargs))
+        result = self._journal(source).write(method, args, kwargs)
+        self.record(Effect(method, (source.value, *args), kwargs))
         return result
+
+    def add(self, source: Source, method: Callable[..., Any], items: Any) -> None:
+        """`append` and its like. A container that the function only adds to is left alone while tracing."""
+        journal = self._journal(source)
+        journal.write_when_read(method, (items,))
+        if source.contents_guarded:  # an iterator may be on its way through it
+            journal.catch_up()
+        self.record(Effect(method, (source.value, items)))
 
     def set_attribute(self, setter: Callable[..., Any], obj: Any, name: str, value: Any, old: Any) -> None:
         """Set what lies in no `__dict__`: a slot, a cell's contents, an attribute of a class."""
-        setter(obj, name, value)
-        if (source := self._guards.source(obj)) is not None:
-            source.written.add(name)
-            self._guards.identity_matters(obj)
-            self._undo.append(lambda: delattr(obj, name) if old is MISSING else setter(obj, name, old))
-            self.record(Effect(setter, (obj, name, value)))
+        if (source := self._guards.source(obj)) is None:
+            setter(obj, name, value)
+            return
+        self.call(
+            setter, (obj, name, value), {}, lambda: delattr(obj, name) if old is MISSING else setter(obj, name, old)
+        )
+        source.written.add(name)
+        self._guards.identity_matters(obj)
 
     def call(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], undo: Callable[[], Any]
@@ -93,10 +86,10 @@ class Effects:
         self._undo.append(undo)
         self.record(Effect(fn, args, kwargs))
 
-    def end_forward(self, record: Callable[[Effect], None]) -> None:
-        """Later writes are the backward's, and go to `record`."""
+    def end_forward(self, sink: Callable[[Effect], None]) -> None:
+        """Later writes are the backward's, and go to `sink`."""
         self._last_store.clear()
-        self.record = record
+        self._sink = sink
 
     def undo(self) -> None:
         while self._undo:

@@ -13,7 +13,7 @@ from thunder.core import interpreter
 from thunder.core.interpreter import INTERPRETER_SIGNALS, InterpreterFrame, InterpreterStack, Py_NULL
 
 from thunder_amp._capture.python.opcodes import Opcodes
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._patches.interpreter import SteeredContext
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class Frames:
     def run(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         code = function.__code__
         if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-            raise UnsupportedError(f"{function.__qualname__} is asynchronous. {USE_DYNAMO}")
+            raise UnsupportedError(f"{function.__qualname__} is asynchronous.")
         slots = _local_slots(function, _bind(function, args, kwargs))
         frame = Frame(code, function.__qualname__, function.__module__, function.__globals__, {}, localsplus=slots)
         frame.interpreter_stack = _Stack()
@@ -207,9 +207,7 @@ class Frames:
                 if ours(instruction, frame.interpreter_stack._stack, frame) is not NotImplemented:
                     return None
             if (handler := interpreter._default_opcode_handler_map.get(instruction.opname)) is None:
-                raise UnsupportedError(
-                    f"Thunder's interpreter lacks the instruction {instruction.opname}. {USE_DYNAMO}"
-                )
+                raise UnsupportedError(f"Thunder's interpreter lacks the instruction {instruction.opname}.")
             return handler(instruction, **state)
         except BaseException as error:
             return self._signal(error)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import (
@@ -20,20 +20,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_amp._capture.python.literals import COMPARED, SINGLETONS, is_literal, same, same_array
+from thunder_amp._capture.python.arrays import Arrays, is_buffer, same_array
+from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
+from thunder_amp._capture.python.literals import COMPARED, SINGLETONS, is_literal, same
+from thunder_amp._capture.python.symbols import LARGEST_SYMBOL
 from thunder_amp._ir import Number, TensorMeta
 
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # Any C function may call these.
 _AS_NUMBER = ("__index__", "__float__", "__round__", "__add__", "__radd__", "__array__")
-
-
-def base_container(value: Any) -> Any:
-    """The built-in type that stores the items of `value`."""
-    return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(value, kind))
 
 
 @dataclass
@@ -47,7 +44,8 @@ class Source:
     contents_guarded: bool = False
     items: dict[Hashable, Any] = field(default_factory=dict)  # what has been read already
     written: set[Hashable] = field(default_factory=set)
-    original: Any = None  # a copy from before the first write
+    journal: Journal | None = None  # of a container that has been written
+    length: Any = None  # that of a container before the call, once it is guarded
     attributes: bool = False  # it is a __dict__ or the like, so its keys read as attributes
 
 
@@ -68,11 +66,13 @@ class GuardStep(NamedTuple):
 
 
 class Guards:
-    def __init__(self, symbolize: Callable[[str, int], Any]) -> None:
+    def __init__(self, symbolize: Callable[[str, int], Any], guard_state: Callable[[Source], None]) -> None:
+        """`guard_state` guards an instance that native code looks into."""
+        self.arrays = Arrays()
         self.steps: list[GuardStep] = []
         self.checks: list[Check] = []
         self.constants: dict[str, Any] = {"same": same, "same_array": same_array}
-        self.guard_state: Callable[[Source], None] = self.pin  # of an instance that native code looks into
+        self._guard_state = guard_state
         self._symbolize = symbolize
         self._sources: dict[int, Source] = {}
         self._conditions: set[str] = set()
@@ -129,8 +129,14 @@ class Guards:
         Returns the value, or a symbol for an int that `may_vary` and has been seen to.
         """
         kind = type(value)
-        if may_vary and kind is int and isinstance(symbol := self._symbolize(path, value), torch.SymInt):
+        if (
+            may_vary
+            and kind is int
+            and value <= LARGEST_SYMBOL
+            and type(symbol := self._symbolize(path, value)) is not int
+        ):
             self.require(f"type({code}) is int", f"{path} is no longer an int")
+            self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
             self._bind(Number.of(symbol), code, path)
             return symbol
         if is_literal(value):
@@ -209,13 +215,61 @@ class Guards:
         source.items[key] = value
         return value
 
+    def untouched(self, container: Any) -> Source | None:
+        """The source of a container of which single facts can be guarded, in place of all its contents."""
+        source = self.source(container)
+        return source if source is not None and source.journal is None and not source.contents_guarded else None
+
+    def _method_code(self, source: Source, name: str, *arguments: str) -> str:
+        """A call of the built-in container's own method."""
+        method = self.constant(getattr(base_container(source.value), name))
+        return f"{method}({', '.join((source.variable, *arguments))})"
+
+    def element(self, source: Source, index: int | slice) -> Any:
+        """`sequence[index]`, which must exist."""
+        value = base_container(source.value).__getitem__(source.value, index)
+        code, path = self._method_code(source, "__getitem__", self.constant(index)), f"{source.path}[{index}]"
+        if type(index) is int:
+            return self.read(code, value, path)
+        items = list(value)
+        self.contents(self.alias(f"list({code})", items, path))
+        return value
+
+    def contains(self, source: Source, literal: Any) -> bool:
+        found: bool = base_container(source.value).__contains__(source.value, literal)
+        code = self._method_code(source, "__contains__", self.constant(literal))
+        self.require(f"{code} is {found}", f"whether {source.path} holds {literal!r:.60} changed")
+        return found
+
+    def length(self, container: Any) -> Any:
+        source, base = self.source(container), base_container(container)
+        if source is None:
+            return base.__len__(container)
+        growth = 0 if source.journal is None else source.journal.growth()
+        if growth is None or source.contents_guarded:
+            self.contents(source)
+            return base.__len__(container)
+        if source.length is None:
+            code = self._method_code(source, "__len__")
+            source.length = self.read(code, base.__len__(container), f"len({source.path})", may_vary=True)
+        return source.length + growth
+
+    def is_filled(self, container: Any) -> bool:
+        if (source := self.untouched(container)) is None:
+            return bool(self.length(container))
+        is_filled = bool(container)
+        self.require(f"{'' if is_filled else 'not '}{source.variable}", f"whether {source.path} is empty changed")
+        return is_filled
+
     def contents(self, source: Source) -> None:
         """Guard all that a container held before the call."""
+        if source.journal is not None:
+            source.journal.catch_up()
         if source.contents_guarded:
             return
         source.contents_guarded = True
         variable, path, base = source.variable, source.path, base_container(source.value)
-        value = source.value if source.original is None else source.original
+        value = source.value if source.journal is None or source.journal.original is None else source.journal.original
         items = list(base.__iter__(value))
         changed = f"the items of {path} changed"
         listed = f"{base.__name__ if base in (list, tuple, dict, set) else self.constant(base)}.__iter__({variable})"
@@ -255,17 +309,8 @@ class Guards:
                     self.escape(item, pin=pin, _seen=seen)
         elif source is None:
             return
-        elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
-            if not source.contents_guarded:
-                source.contents_guarded = True
-                self.require(
-                    f"same_array({source.variable}, {self.constant(value.copy())})",
-                    f"the values of {source.path} changed",
-                )
-        elif kind in (bytearray, memoryview) or kind.__module__ == "array":
-            self.require(
-                f"bytes({source.variable}) == {self.constant(bytes(value))}", f"the values of {source.path} changed"
-            )
+        elif is_buffer(value):
+            self._buffer(source)
         elif kind in _VIEWS:
             listed = "{}.items()" if kind is MappingProxyType else "{}"
             items = tuple(value.items() if kind is MappingProxyType else value)
@@ -274,7 +319,13 @@ class Guards:
                 self.read(f"tuple({listed.format(source.variable)})", items, source.path)
                 self.escape(items, pin=pin)
         elif (pin or any(hasattr(kind, name) for name in _AS_NUMBER)) and not source.contents_guarded:
-            self.guard_state(source)
+            self._guard_state(source)
+
+    def _buffer(self, source: Source) -> None:
+        if not source.contents_guarded:
+            source.contents_guarded = True
+            copy = self.constant(self.arrays.watch(source.value, source.path))
+            self.require(f"same_array({source.variable}, {copy})", f"the values of {source.path} changed")
 
     def pin(self, source: Source) -> None:
         if not source.pinned:
@@ -313,6 +364,14 @@ class Guards:
         self.require(f"{variable}.requires_grad is {real.requires_grad}", f"requires_grad of {path} changed")
         if real.requires_grad and not isinstance(real, torch.nn.Parameter):
             self.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
+        if real.is_complex():
+            self.require(f"{variable}.is_conj() is {real.is_conj()}", f"whether {path} is conjugated changed")
+        if (
+            real.is_complex()
+            or real.is_floating_point()
+            and not (type(real) is torch.nn.Parameter and real.numel() > 1)
+        ):
+            self.require(f"{variable}.is_neg() is {real.is_neg()}", f"whether {path} is negated changed")
         if meta.numbers:
             self.require(f"{variable}.ndim == {len(meta.shape)}", f"the rank of {path} changed", about_shape=True)
             for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
@@ -335,10 +394,11 @@ class Guards:
         if conditions:
             code = re.sub(r"L\['t(\d+)'\]", lambda match: symbols[int(match[1])].name, conditions)
             self.require(code, f"the sizes no longer satisfy {code:.200}", about_shape=True)
-        written = {type(s.value) for s in self._sources.values() if s.original is not None and not s.pinned}
-        written_attributes = any(s.attributes and s.original is not None for s in self._sources.values())
+        written = [s for s in self._sources.values() if s.journal is not None or s.written]
+        written_types = {type(s.value) for s in written if not s.pinned}
+        written_attributes = any(s.attributes for s in written)
         for source in self._sources.values():
-            if type(source.value) in written and (written_attributes or not source.attributes):
+            if type(source.value) in written_types and (written_attributes or not source.attributes):
                 self._distinct[source.variable] = source
         if len(self._distinct) > 1:
             identities = ", ".join(f"id({variable})" for variable in self._distinct)

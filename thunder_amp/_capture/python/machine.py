@@ -3,28 +3,33 @@
 import builtins
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.python import containers, polyfills
+from thunder_amp._capture.python import containers, polyfills, symbols, unknown
 from thunder_amp._capture.python.attributes import Attributes, find
+from thunder_amp._capture.python.budget import Abandoned, Budget
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
 from thunder_amp._capture.python.literals import concrete, is_literal
-from thunder_amp._capture.python.native import home, is_interpreted, within
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
+from thunder_amp._capture.python.lookaside import Lookasides
+from thunder_amp._capture.python.native import home, is_interpreted, origin_of, within
+from thunder_amp._capture.python.questions import Questions
+from thunder_amp._errors import UnsupportedError, value_needed
 from thunder_amp._ir import Site
 
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _LIBRARIES = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
+_NOT_THE_USERS = {*_LIBRARIES, *sys.stdlib_module_names}
 # C code in these takes iterables and callbacks, and does nothing else with its arguments that we could not see.
 _ITERATING = (
     "builtins",
@@ -37,20 +42,19 @@ _ITERATING = (
     "_heapq",
     "_bisect",
 )
-
-
-class Lookasides(Protocol):
-    def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """What to call in place of `fn`, with the same arguments."""
+# These call the functions that they are given.
+_CALLING_BACK = ("numpy", "scipy", "re", "json")
 
 
 class Machine:
-    def __init__(self, guards: Guards, record_history: bool) -> None:
-        self.guards, self.effects = guards, Effects(guards)
+    def __init__(self, guards: Guards, lookasides: Lookasides, record_history: bool) -> None:
+        self.guards, self.effects, self.questions = guards, Effects(guards), Questions(guards)
+        self.budget = Budget()
         self.created: dict[int, Any] = {}  # objects made while tracing, by id
         self.attributes = Attributes(guards, self.effects, self.call, self.created)
         self.frames = Frames(self, record_history)
-        self.lookasides: list[Lookasides] = []
+        self._lookasides = lookasides
+        self.interruption: BaseException | None = None  # such as Ctrl-C
         self.modules: list[tuple[str, type]] = []  # those being called, outermost first: (path, class)
         self.failure: UnsupportedError | None = None
         self.failure_site = Site()  # that of the failure; without one, of the last error
@@ -62,20 +66,24 @@ class Machine:
         module = self.modules[-1][0] if self.modules else None
         if self.native_site is not None:
             return replace(self.native_site, module=module)
-        for packages in (_LIBRARIES, ("thunder", "thunder_amp")):
+        for packages in (_NOT_THE_USERS, ("thunder", "thunder_amp")):
             for frame in reversed(self.frames.stack):
-                if not within(frame.globals.get("__name__", ""), packages):
+                if frame.globals.get("__name__", "").partition(".")[0] not in packages:
                     line = frame.positions and frame.positions.lineno
                     return Site(filename=frame.code.co_filename, line=line, module=module)
         return Site(module=module)
 
     def note_failure(self, error: BaseException) -> None:
         """The function may catch what we raise. The trace is lost all the same."""
+        if not isinstance(error, (Exception, Abandoned, GeneratorExit)):
+            self.interruption = self.interruption or error
         if self.failure is not None or error is self._last_error:
             return
         self._last_error, self.failure_site = error, self.site()
         if isinstance(error, GuardOnDataDependentSymNode):
             self.failure = value_needed()
+        elif isinstance(error, Abandoned):
+            self.failure = error.error
         elif isinstance(error, UnsupportedError):
             self.failure = error
 
@@ -95,10 +103,9 @@ class Machine:
             return self.call(fn.__func__, fn.__self__, *args, **kwargs)
         if kind in _BOUND and (unbound := _unbound(fn)) is not None:
             return self.call(unbound, fn.__self__, *args, **kwargs)
-        for lookasides in self.lookasides:
-            if (lookaside := lookasides.find(fn, args)) is not None:
-                return lookaside(*args, **kwargs)
-        if kind is types.FunctionType and is_interpreted(fn):
+        if (lookaside := self._lookasides.find(fn, args)) is not None:
+            return lookaside(*args, **kwargs)
+        if kind is types.FunctionType and (is_interpreted(fn) or _is_functional_with_callback(fn, args, kwargs)):
             return self.interpret(fn, args, kwargs)
         if kind in _UNBOUND and args and issubclass(fn.__objclass__, CONTAINERS):
             return containers.call_method(self, fn, args[0], args[1:], kwargs)
@@ -114,6 +121,7 @@ class Machine:
         return self.natively(fn, args, kwargs)
 
     def interpret(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.budget.enter(len(self.frames.stack))
         guards = self.guards
         source = guards.source(function)
         if source is not None and not source.contents_guarded:
@@ -162,10 +170,13 @@ class Machine:
         if fn is str.format or fn is str.format_map:  # these read attributes and items, and print them
             self.guards.escape((args, kwargs), pin=True)
             return fn(*concrete(args), **concrete(kwargs))
-        if args and getattr(fn, "__name__", "") in ("__setitem__", "fill", "sort", "put", "resize"):
-            self._refuse_array_write(args[0])
-        owner = getattr(fn, "__objclass__", fn)
-        module = home(fn) if type(fn) is types.FunctionType else getattr(owner, "__module__", None) or ""
+        module = (origin := origin_of(fn)).module
+        if unknown.is_question(origin, args, kwargs):
+            return self.questions.ask(fn, args, kwargs)
+        unknown.refuse(self.guards, fn, origin, args, kwargs)
+        if within(module, _CALLING_BACK) or origin.name.endswith((".apply_", ".map_", ".map2_")):
+            args = tuple(self.callback(x) if _is_callback(x) else x for x in args)
+            kwargs = {key: self.callback(x) if _is_callback(x) else x for key, x in kwargs.items()}
         iterating = module in _ITERATING and getattr(fn, "__name__", "") != "__get__"  # it binds the very object
         if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
             args = tuple(self.watched(arg) for arg in args)
@@ -175,7 +186,7 @@ class Machine:
             self.guards.hashed(tuple(args[0] if args else ()))
         for value in (fn, *args, *kwargs.values()):
             self.guards.escape(value, pin=not iterating or (fn is sorted and "key" not in kwargs))
-        return fn(*args, **kwargs)
+        return self.guards.arrays.call(fn, args, kwargs)
 
     def callback(self, fn: Any) -> Callable[..., Any]:
         """`fn` for native code to call: it is interpreted all the same."""
@@ -204,14 +215,7 @@ class Machine:
 
     def _refuse_used_iterator(self, value: Any) -> None:
         if isinstance(value, Iterator) and (source := self.guards.source(value)) is not None:
-            raise UnsupportedError(
-                f"The iterator {source.path} comes from outside, and its items cannot be guarded. "
-                f"Pass a list. {USE_DYNAMO}"
-            )
-
-    def _refuse_array_write(self, value: Any) -> None:
-        if type(value).__name__ in ("ndarray", "bytearray") and (source := self.guards.source(value)) is not None:
-            raise UnsupportedError(f"The write into the array {source.path} would not be repeated. {USE_DYNAMO}")
+            raise UnsupportedError(f"The iterator {source.path} comes from outside, and its items cannot be guarded.")
 
     def iterate(self, value: Any) -> Any:
         """`iter`."""
@@ -240,13 +244,14 @@ class Machine:
     def operate(self, name: str, left: Any, right: Any) -> Any:
         """A binary operator or a comparison, named as in the `operator` module."""
         plain = name[1:] if name.startswith("i") else name
+        if symbols.is_symbolic(left, right):
+            return symbols.operate(plain, left, right)
         if plain == "mod" and type(left) is str:
             self.guards.escape(right, pin=True)
             return left % concrete(right)
-        reflected = f"__{_REFLECTED.get(name, 'r' + plain)}__"
-        attempts = [(left, f"__{name}__", right), (left, f"__{plain}__", right), (right, reflected, left)][
-            name == plain :
-        ]
+        attempts = [(left, f"__{plain}__", right), (right, f"__{_REFLECTED.get(name, 'r' + plain)}__", left)]
+        if name != plain:
+            attempts.insert(0, (left, f"__{name}__", right))
         if name == "ne" and find(type(left), "__ne__")[1] is object and self.attributes.special(left, "__eq__"):
             return not self.call(bool, self.operate("eq", left, right))
         changes_container = name != plain and isinstance(left, CONTAINERS) and hasattr(type(left), f"__{name}__")
@@ -255,12 +260,10 @@ class Machine:
                 if (found := self.attributes.of_class(type(obj), method)) is not MISSING:
                     if (result := self.call(found, obj, other)) is not NotImplemented:
                         return result
-        if name != plain:
-            self._refuse_array_write(left)
         for value in (left, right):
             if not isinstance(value, torch.Tensor):
                 self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))
-        return getattr(operator, f"__{name}__")(left, right)
+        return self.guards.arrays.call(getattr(operator, f"__{name}__"), (left, right), {})
 
 
 class _Watched:
@@ -277,6 +280,17 @@ class _Watched:
 
     def __getitem__(self, key: Any) -> Any:
         return self._machine.call(operator.getitem, self._value, key)
+
+
+def _is_callback(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (torch.nn.Module, functools.partial)):
+        return True
+    return is_interpreted(value.__func__ if kind is types.MethodType else value)
+
+
+def _is_functional_with_callback(fn: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return home(fn) == "torch.nn.functional" and any(map(_is_callback, (*args, *kwargs.values())))
 
 
 def _unbound(method: Any) -> Any:

@@ -38,6 +38,7 @@ ARITHMETIC = {
     "xor": "XOR",
 }
 _BINARY_OPS = [prefix + name for prefix in ("", "i") for name in ARITHMETIC]
+_JUMPS = [name for name in dis.opmap if "JUMP" in name]
 # The flags by which `match` knows a type.
 _SEQUENCE, _MAPPING = 1 << 5, 1 << 6
 
@@ -68,6 +69,8 @@ class Opcodes:
             "MATCH_SEQUENCE": functools.partial(self._match_type, _SEQUENCE),
             "MATCH_MAPPING": functools.partial(self._match_type, _MAPPING),
             "MATCH_CLASS": self._match_class,
+            "FOR_ITER": self._iterate,
+            **dict.fromkeys(_JUMPS, self._jump),
             "CALL_INTRINSIC_1": self._leave_generator,
             "CLEANUP_THROW": self._raise,
         }
@@ -139,6 +142,15 @@ class Opcodes:
         found = self._machine.call(polyfills.match_class, *stack[-3:], instruction.arg)
         with_flag = dis.stack_effect(instruction.opcode, instruction.arg) == -1  # Python 3.10
         stack[-3:] = [found, found is not None] if with_flag else [found]
+
+    def _iterate(self, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> Any:
+        self._machine.budget.foresee(stack[-1])
+        return NotImplemented
+
+    def _jump(self, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> Any:
+        if instruction.argval < instruction.offset:
+            self._machine.budget.iterate()
+        return NotImplemented
 
     def _leave_generator(self, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> Any:
         passes = instruction.argrepr == "INTRINSIC_STOPITERATION_ERROR" and not isinstance(stack[-1], StopIteration)

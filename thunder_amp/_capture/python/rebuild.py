@@ -1,20 +1,45 @@
 """Writes the code that makes a Python value again on each call, with real tensors where tracing had fake ones."""
 
 import functools
+import gc
+import logging
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import CONTAINERS, Guards, base_container
-from thunder_amp._capture.python.literals import is_literal
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._capture.python.guards import CONTAINERS, Guards
+from thunder_amp._capture.python.journal import base_container
+from thunder_amp._capture.python.literals import NUMBER_TYPES, is_literal
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.tracing import FakeTensor
 
 _RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_NOT_MADE_HERE = (type, types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+
+
+def holds_fakes(value: Any, guards: Guards) -> bool:
+    """Whether an object that was made while tracing leads to a fake tensor or a symbol."""
+    seen, waiting = set(), [value]
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _NOT_MADE_HERE) or guards.source(value) is not None:
+            continue
+        if issubclass(kind, (FakeTensor, *NUMBER_TYPES)):
+            return True
+        seen.add(id(value))
+        if kind is types.FunctionType:
+            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
+        elif kind is np.ndarray and value.dtype == object:
+            waiting += value.flat
+        else:
+            waiting += gc.get_referents(value)
+    return False
 
 
 class Builder:
@@ -45,6 +70,8 @@ class Builder:
             return source.variable
         if is_literal(value):
             return guards.constant(value)
+        if kind is FakeTensor and isinstance(value, torch.nn.Parameter):
+            raise UnsupportedError("A Parameter is made, and outlives the call.")
         if issubclass(kind, _RUN_TIME):
             variable = self._assign(value, self._computed(value))
             for name in self._created.get(id(value), (None, ()))[1]:  # attributes that the function put on it
@@ -70,25 +97,22 @@ class Builder:
             return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
         if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
             return f"{self.build(value.__self__)}.{value.__name__}"
-        if kind is bytearray or kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+        if kind is bytearray or (kind is np.ndarray and not holds_fakes(value, guards)):
             return self._assign(value, f"{guards.constant(value)}.copy()")
         if isinstance(value, BaseException) and kind.__new__ is not OSError.__new__:  # which has fields of its own
             new = f"{guards.constant(kind)}.__new__({guards.constant(kind)}, {self._items(value.args)})"
             return self._state(value, self._assign(value, new))
         if isinstance(value, (Iterator, type({}.values()), type({}.items()), torch.autograd.graph.Node)):
-            raise UnsupportedError(
-                f"A {kind.__name__} object leaves the function. Return a list or a tensor. {USE_DYNAMO}"
-            )
-        if id(value) in self._created or kind is types.SimpleNamespace or self._holds_tensors(value):
+            raise UnsupportedError(f"A {kind.__name__} object leaves the function. Return a list or a tensor.")
+        is_made_here = id(value) in self._created or kind is types.SimpleNamespace
+        if is_made_here or holds_fakes(value, guards):
+            if not is_made_here and kind.__new__ is not object.__new__:
+                raise UnsupportedError(f"A {kind.__name__} object that holds a computed tensor leaves the function.")
             new = guards.constant(
                 types.SimpleNamespace.__new__ if isinstance(value, types.SimpleNamespace) else object.__new__
             )
             return self._state(value, self._assign(value, f"{new}({guards.constant(kind)})"))
         return guards.constant(value)
-
-    def _holds_tensors(self, value: Any) -> bool:
-        state = getattr(value, "__dict__", None) if not isinstance(value, (type, types.ModuleType)) else None
-        return isinstance(state, dict) and any(isinstance(x, FakeTensor) for x in state.values())
 
     def _container(self, value: Any) -> str:
         kind, base = type(value), base_container(value)

@@ -1,4 +1,4 @@
-"""Lookasides for torch's process-wide settings: reads are guarded, and writes are replayed."""
+"""Lookasides for torch's process-wide settings: the function's writes are made while tracing, and replayed."""
 
 import contextlib
 import functools
@@ -21,17 +21,11 @@ _SETTERS: dict[Callable[[], Any], Callable[..., Any]] = {
 
 
 def lookasides(machine: Machine) -> dict[Any, Callable[..., Any]]:
-    def read(getter: Callable[[], Any], before: Any) -> Any:
-        # What the caller had set is guarded; the function may have changed it since.
-        machine.guards.read(f"{machine.guards.constant(getter)}()", before, f"{getter.__name__}()")
-        return getter()
-
     def write(setter: Callable[..., Any], before: Any, /, *args: Any, **kwargs: Any) -> None:
         machine.effects.call(setter, args, kwargs, undo=lambda: setter(before))
 
     table: dict[Any, Callable[..., Any]] = {}
     for getter, setter in _SETTERS.items():
         with contextlib.suppress(RuntimeError):  # torch gives no precision once two of its APIs for it have been mixed
-            table[getter] = functools.partial(read, getter, getter())
             table[setter] = functools.partial(write, setter, getter())
     return table

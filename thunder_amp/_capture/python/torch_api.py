@@ -1,33 +1,34 @@
 """Lookasides for the parts of torch that are no tensor ops: modules and global state."""
 
-import contextlib
 import functools
-import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed
 import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
+from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
 from thunder_amp._capture.python import settings
-from thunder_amp._capture.python.guards import MISSING
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.lookaside import Lookaside, Table
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.memory import Memory
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
-from thunder_amp._state import KEYED_DEVICE_TYPES, plain_tensors
+from thunder_amp._state import KEYED_DEVICE_TYPES
 from thunder_amp._torch.tracing import is_all_true
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
-_DISTRIBUTED_QUERIES = ("is_available", "is_initialized", "get_rank", "get_world_size", "get_backend")
+_AUTOCAST_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
+_SEED_QUERIES = (torch.initial_seed, torch.Generator.initial_seed)
+_OVERRIDE_QUERIES = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it compiles
 
 
@@ -58,7 +59,7 @@ def is_disabled(fn: types.FunctionType) -> bool:
 
 
 class TorchApi:
-    def __init__(self, machine: Machine, recorder: Recorder, root: Any) -> None:
+    def __init__(self, machine: Machine, recorder: Recorder, root: Any, more: Mapping[Any, Lookaside]) -> None:
         self._machine, self._guards, self._recorder = machine, machine.guards, recorder
         self.paths = ModulePaths()
         if isinstance(root, torch.nn.Module):
@@ -72,35 +73,26 @@ class TorchApi:
             traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
-            threading.Thread.start: functools.partial(self._refuse, "Starting a thread"),
             is_all_true: self._all_true,
             torch.Generator: self._generator,
             **settings.lookasides(machine),
             torch.Generator.manual_seed: lambda generator, seed: self._in_order(
                 torch.Generator.manual_seed, generator, generator, seed
             ),
-            **{
-                fn: functools.partial(self._autocast_query, fn)
-                for fn in (torch.is_autocast_enabled, torch.get_autocast_dtype)
-            },
-            **{
-                fn: functools.partial(self._refuse, f"{fn.__name__}()")
-                for fn in (torch.get_rng_state, torch.set_rng_state, torch.random.fork_rng, torch.seed)
-                + (torch.Generator.get_state, torch.Generator.set_state, torch.cuda.stream, torch.cuda.set_stream)
-            },
+            **{fn: functools.partial(self._autocast_query, fn) for fn in _AUTOCAST_QUERIES},
+            **{fn: functools.partial(self._initial_seed, fn) for fn in _SEED_QUERIES},
+            **{fn: functools.partial(self._has_torch_function, fn) for fn in _OVERRIDE_QUERIES},
         }
-        self._table = {id(fn): (fn, lookaside) for fn, lookaside in table.items()}
+        self._table = Table(table, Memory(machine, recorder).table(), more)
+        self._has_seeded = False
 
     @property
     def modules(self) -> list[tuple[str, type]]:
         return self._machine.modules
 
-    def stand_in(self, fn: Any, lookaside: Callable[..., Any]) -> None:
-        self._table[id(fn)] = fn, lookaside
-
-    def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        if id(fn) in self._table:
-            return self._table[id(fn)][1]
+    def find(self, fn: Any, args: tuple[Any, ...]) -> Lookaside | None:
+        if (lookaside := self._table.get(fn)) is not None:
+            return lookaside
         if type(fn) is types.FunctionType and is_disabled(fn):
             raise UnsupportedError(f"{fn.__name__} is marked with torch.compiler.disable.")
         if (original := uncompiled(fn)) is not None:
@@ -115,18 +107,10 @@ class TorchApi:
             )
             return self._machine.callback(original)
         if type(fn) is types.FunctionType:
-            module = home(fn)
-            if within(module, ("torch.distributed",)) and not within(
-                module, ("torch.distributed.algorithms._checkpoint",)
-            ):
-                return self._distributed(fn, module)
-            if within(module, HIGHER_ORDER):
+            if within(home(fn), HIGHER_ORDER):
                 return functools.partial(self._higher_order, fn)
             if args and issubclass(type(args[0]), torch.nn.Module) and is_method(fn.__code__) and is_interpreted(fn):
                 return self._method(fn, args[0])
-        elif type(fn) is types.BuiltinFunctionType:
-            if fn.__name__.startswith("_get_") and not args and getattr(fn, "__module__", None) == "torch._C":
-                return functools.partial(self._setting, fn)
         return None
 
     def _higher_order(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +118,7 @@ class TorchApi:
         self._guards.escape((args, kwargs), pin=True)
         for callback in filter(callable, leaves((args, kwargs))):
             if getattr(callback, "__closure__", None) or isinstance(callback, (types.MethodType, functools.partial)):
-                self._refuse(f"{fn.__name__} with a function that captures variables, not takes them as operands,")
+                raise UnsupportedError(f"{fn.__name__} gets a function that captures variables. Pass them as operands.")
         return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
 
     def _traced_as(self, obj: Any, attribute: str) -> Any:
@@ -211,6 +195,7 @@ class TorchApi:
 
     def _in_order(self, fn: Callable[..., Any], result: Any, *args: Any) -> Any:
         """A call that matters to the random ops around it becomes a line of the trace."""
+        self._has_seeded = True
         self._guards.escape(args, pin=True)
         self._recorder.emit(fn, args, None, name=self._recorder.names.like(fn.__name__), keep=True)
         return result
@@ -233,30 +218,16 @@ class TorchApi:
 
     def _autocast_query(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         device = (*args, *kwargs.values(), "cuda")[0]
-        if device not in KEYED_DEVICE_TYPES:
-            with self.outer_autocast():
-                self._guards.read(f"{self._guards.constant(fn)}({device!r})", fn(device), f"{fn.__name__}({device!r})")
-        return fn(*args, **kwargs)
+        return fn(*args, **kwargs) if device in KEYED_DEVICE_TYPES else self._machine.questions.ask(fn, args, kwargs)
 
-    outer_autocast: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    def _initial_seed(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if self._has_seeded:
+            raise UnsupportedError("It reads a seed that it has set itself.")
+        return self._machine.questions.ask(fn, args, {})
 
-    def _setting(self, getter: Callable[[], Any]) -> Any:
-        if is_literal(value := getter()) and self._machine.created.get(id(getter), MISSING) is MISSING:
-            self._machine.created[id(getter)] = getter  # later reads may see the function's own setting
-            self._guards.read(f"{self._guards.constant(getter)}()", value, getter.__name__.removeprefix("_get_"))
-        return value
-
-    def _distributed(self, fn: types.FunctionType, module: str) -> Callable[..., Any]:
-        if fn.__name__ not in _DISTRIBUTED_QUERIES:
-            return functools.partial(self._refuse, f"{module}.{fn.__name__}, which talks to other processes,")
-
-        def query(*args: Any, **kwargs: Any) -> Any:
-            self._guards.escape((args, kwargs), pin=True)
-            with plain_tensors():
-                ask = functools.partial(fn, *args, **kwargs)
-                return self._guards.read(f"{self._guards.constant(ask)}()", ask(), f"{fn.__name__}()")
-
-        return query
-
-    def _refuse(self, what: str, /, *_: Any, **__: Any) -> None:
-        raise UnsupportedError(f"{what} cannot be traced. {USE_DYNAMO}")
+    def _has_torch_function(self, fn: Callable[..., bool], *args: Any) -> bool:
+        """A functional is interpreted for the sake of its callback, and must not hand itself to our function mode."""
+        stack = self._machine.frames.stack
+        if stack and stack[-1].globals is vars(torch.nn.functional):
+            return False
+        return bool(self._machine.natively(fn, args, {}))

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,15 +84,16 @@ def _recordable() -> Iterator[None]:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, host: Host, policy: Policy | None) -> None:
+    def __init__(self, recorder: Recorder, host: Host, policy: Policy | None, opaque_at: Collection[CallSite]) -> None:
+        """The calls `opaque_at` these places are not tried on fakes, which could not follow their backward."""
         super().__init__()
         self.recorder, self.host, self.policy = recorder, host, policy
         self.in_backward = False
-        self.opaque_at: set[CallSite] = set()  # calls whose backward fakes could not follow
+        self._opaque_at = opaque_at
+        self._default_dtype = torch.get_default_dtype()
         self._current: Site | None = None
         self._baselines: dict[Hashable, _Baseline] = {}
         self._sites: list[tuple[int, Site]] = []  # by the number of the first autograd node that the call made
-        recorder.site = self.site
 
     def site(self) -> Site:
         if self._current is not None:
@@ -135,6 +136,7 @@ class Calls(TorchFunctionMode):
         finally:
             self._current = self.recorder.autocast = None
         if ops:
+            self._check_default_dtype(result)
             site = self._attribute(fn, args, kwargs, result, ops, site, override, cache_enabled)
             for op in ops:
                 op.at(site)
@@ -145,7 +147,14 @@ class Calls(TorchFunctionMode):
             )
             if not self.in_backward:
                 self._sites.append((first_node, site))
+                self.host.count_call()
         return result
+
+    def _check_default_dtype(self, result: Any) -> None:
+        """The trace runs with the caller's, so a tensor that got its dtype from another would come out wrong."""
+        if (default := torch.get_default_dtype()) is not self._default_dtype:
+            if any(x.dtype.to_real() is default for x in tensors_in(result)):
+                raise UnsupportedError("A tensor is made under a default dtype that the function has set itself.")
 
     def _override(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Override | None:
         paths = self.host.paths()
@@ -154,7 +163,7 @@ class Calls(TorchFunctionMode):
         return resolve(self.policy, fn, self.host.modules(), paths) if autocast_devices((args, kwargs)) else None
 
     def _run(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        has_failed = self.opaque_at and call_site(self.host.site(), call_name(fn)) in self.opaque_at
+        has_failed = self._opaque_at and call_site(self.host.site(), call_name(fn)) in self._opaque_at
         if has_failed or (opaque.always(fn) and self.recorder.fakes.have_values):
             return self._opaque(fn, args, kwargs)
         try:

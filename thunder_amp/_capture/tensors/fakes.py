@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from thunder_amp._ir import Names, Number, TensorMeta, Value
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.autograd import DelayedError
 from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
-from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource
+from thunder_amp._torch.storage import storage_of
+from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource, marked_dims, set_conj, set_neg
 
 # For the path of a tensor or of an int, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
@@ -38,7 +39,11 @@ class Input:
 
 
 class Fakes:
-    def __init__(self, names: Names, history: SizeHistory, symbolic: bool) -> None:
+    def __init__(
+        self, names: Names, history: SizeHistory, symbolic: bool, is_expected_to_vary: Callable[[str], bool]
+    ) -> None:
+        """`is_expected_to_vary` tells by its path whether a value's sizes are symbols before they have changed."""
+        self._is_expected_to_vary = is_expected_to_vary
         self.shape_env = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
@@ -67,6 +72,11 @@ class Fakes:
         with no_function_modes():
             return not any(x.real.is_meta or isinstance(x.real, FakeTensor) for x in self.inputs.values())
 
+    def inputs_under(self, fake: torch.Tensor) -> list[Input]:
+        """Those whose memory it lies in."""
+        with no_function_modes():
+            return [source for source in self.inputs.values() if storage_of(source.fake) == storage_of(fake)]
+
     def owns(self, value: Any) -> bool:
         return isinstance(value, FakeTensor) and value.fake_mode is self.mode
 
@@ -87,16 +97,20 @@ class Fakes:
             self._names.taken.add(str(symbol))
         return self.symbols[key]
 
-    def sizes_at(self, path: str, sizes: tuple[int, ...]) -> list[Any]:
+    def sizes_at(self, path: str, sizes: tuple[int, ...], marked: Collection[int] = ()) -> list[Any]:
         """`sizes`, with symbols for those that vary. Sizes that have changed in step share a symbol."""
         before, varied = self._history.get(path, ((), ()))
         if len(before) != len(sizes):
             before, varied = sizes, (False,) * len(sizes)
         varied = tuple(flag or old != new for flag, old, new in zip(varied, before, sizes, strict=True))
         self.sizes[path] = sizes, varied
-        return [
-            self._symbol((old, new), new) if flag else new for flag, old, new in zip(varied, before, sizes, strict=True)
-        ]
+        if self._is_expected_to_vary(path):
+            marked = range(len(sizes))
+        result = list(sizes)
+        for dim, size in enumerate(sizes):
+            if dim in marked or varied[dim]:
+                result[dim] = self._symbol((path, dim) if dim in marked else (before[dim], size), size)
+        return result
 
     def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
         """Each stride as the product of the sizes inside it, where it is that."""
@@ -117,13 +131,17 @@ class Fakes:
             _check_plain(real, path)
             shape, strides = list(real.shape), list(real.stride())
             if not isinstance(real, torch.nn.Parameter):
-                shape = self.sizes_at(path, tuple(shape))
+                shape = self.sizes_at(path, tuple(shape), marked_dims(real))
                 strides = self._strides(real, shape, path)
             dtype, device, requires_grad, is_leaf = real.dtype, real.device, real.requires_grad, real.is_leaf
+            is_conj, is_neg = real.is_conj(), real.is_neg()
             name = self._names.like(f"t_{path}")
             Value(name, TensorMeta.of(real))  # refuses what Thunder cannot hold, before a fake needs that device
             with self.mode, self.python_kernels(), torch.enable_grad():
-                fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).requires_grad_(requires_grad)
+                fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                set_conj(fake, is_conj)
+                set_neg(fake, is_neg)
+                fake.requires_grad_(requires_grad)
                 if not is_leaf:  # unlike a leaf, it may be written into
                     fake = DelayedError("stands for the caller's graph", 1)(fake)
                 edge = torch.autograd.graph.get_gradient_edge(fake) if requires_grad else None

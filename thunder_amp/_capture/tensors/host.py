@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Site
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
@@ -23,13 +23,13 @@ class Host(Protocol):
     def site(self) -> Site: ...
     def modules(self) -> ModuleStack: ...
     def paths(self) -> ModulePaths: ...
-    def report_unguarded(self, what: str) -> None: ...
+    def count_call(self) -> None: ...
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None: ...
     def for_backward(self, value: Any) -> Handle: ...
 
 
 def refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(f"{what} cannot be traced. {USE_DYNAMO}")
+        raise UnsupportedError(f"{what} cannot be traced.")
 
     return refuse

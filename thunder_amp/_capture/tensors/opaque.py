@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Site, TensorMeta
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
@@ -62,9 +62,7 @@ class OpaqueCall:
             inputs, result = self.evaluate(tensors)
         outputs = [x for x in pytree.tree_leaves(result) if x is not None]
         if [(tuple(x.shape), x.dtype) for x in outputs] != [(meta.shape, meta.dtype) for meta in self.results]:
-            raise UnsupportedError(
-                f"{self.site}: the shape of {self.site.call}'s result depends on tensor values. {USE_DYNAMO}"
-            )
+            raise UnsupportedError(f"{self.site}: the shape of {self.site.call}'s result depends on tensor values.")
         return (inputs, outputs), [x.detach() for x in outputs]
 
     def backward(self, tape: Tape, *cotangents: torch.Tensor | None) -> Sequence[torch.Tensor]:
@@ -146,7 +144,7 @@ def record(
     needs_grad = [torch.is_grad_enabled() and x.requires_grad for x in fakes]
     value_dependent = UnsupportedError(
         f"{name} needs the values of a tensor, which are not known while tracing; so does any control flow that "
-        f"depends on them. {USE_DYNAMO}"
+        f"depends on them."
     )
     if cause is not None and not recorder.fakes.have_values:
         raise cause
@@ -177,7 +175,7 @@ def record(
         if (call.written and any(needs_grad)) or any(shares_memory(x, y) for x in samples for y in tensors):
             raise UnsupportedError(
                 f"Fake tensors cannot follow {name}, and it cannot run as one call either, since it returns the memory "
-                f"of an argument or writes into one under autograd. {USE_DYNAMO}"
+                f"of an argument or writes into one under autograd."
             ) from cause
         call.results = [TensorMeta.of(x) for x in tensors]
         differentiable = [x.requires_grad for x in tensors]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -10,9 +10,9 @@ from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._capture.tensors.fakes import Fakes, Input
 from thunder_amp._capture.tensors.history import History
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
-from thunder_amp._state import AutocastState
+from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
 from thunder_amp._torch.storage import storage_of
@@ -44,20 +44,23 @@ def _is_cast(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], 
     return same_layout and result.device == args[0].device and result.dtype != args[0].dtype
 
 
-def check_no_offset(tensor: torch.Tensor, what: str) -> None:
-    if tensor.storage_offset():
-        raise UnsupportedError(f"{what}, which is part of a larger tensor. Pass a clone, or leave the offset out.")
+class Outside(Protocol):
+    """What the recorder needs to know of the call and its real tensors."""
+
+    def input_for(self, real: torch.Tensor) -> Input: ...
+    def require_no_offset(self, source: Input) -> None: ...
+    def op_site(self) -> Site: ...
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, fakes: Fakes, names: Names, input_for: Callable[[torch.Tensor], Input]) -> None:
+    def __init__(self, fakes: Fakes, names: Names, outside: Outside) -> None:
         super().__init__()
         self.fakes, self.names = fakes, names
         self.ops: list[Op] = []
         self.history = History()
-        self.site: Callable[[], Site] = Site
+        self.site = outside.op_site
         self.autocast: AutocastState | None = None  # at the current torch call; down here torch has switched it off
-        self._input_for = input_for
+        self._outside = outside
         # Holding each fake keeps its id from being reused.
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
         self._defined_symbols: set[str] = set()
@@ -68,7 +71,7 @@ class Recorder(TorchDispatchMode):
             return value
         if is_functorch_wrapper(value):
             return value
-        source = self._input_for(value)
+        source = self._outside.input_for(value)
         self._values.setdefault(id(source.fake), (source.fake, source.value))
         return source.fake
 
@@ -80,7 +83,7 @@ class Recorder(TorchDispatchMode):
             value = unwrap_functorch(value)
         fake = self.fake(value)
         if id(fake) not in self._values:
-            raise UnsupportedError(f"A tensor was made in a way that torch's dispatcher does not show. {USE_DYNAMO}")
+            raise UnsupportedError("A tensor was made in a way that torch's dispatcher does not show.")
         return self._values[id(fake)][1]
 
     def named_fakes(self) -> list[tuple[torch.Tensor, Value]]:
@@ -127,6 +130,8 @@ class Recorder(TorchDispatchMode):
     def _record(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator is aten.lift_fresh.default and not self.fakes.owns(args[0]):  # torch.tensor([...])
             result = operator(args[0])
+            with plain_tensors():  # its memory may be an array's, which can change
+                args = (args[0].clone(),)
             self.ops.append(
                 Op.call(aten.clone.default, (self.name_of(args[0]),), self.define(result), site=self.site())
             )
@@ -139,7 +144,7 @@ class Recorder(TorchDispatchMode):
         before = [self.name_of(x).meta for x in written]
 
         if operator is aten.as_strided.default and len(args) > 3 and args[3] is not None:
-            self._require_no_offset(args[0])
+            self.require_no_offset(args[0])
         target = UnderAutocast.wrap(operator, self.autocast, self.site)
         with self.fakes.python_kernels():
             result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
@@ -174,17 +179,15 @@ class Recorder(TorchDispatchMode):
         self._read_new_sizes(op)
         return result
 
-    def _require_no_offset(self, fake: torch.Tensor) -> None:
+    def require_no_offset(self, fake: torch.Tensor) -> None:
         """The fake of an input begins where its storage does, and an absolute offset into it relies on that."""
-        for source in self.fakes.inputs.values():
-            if storage_of(source.fake) == storage_of(fake):
-                arguments = source.value, f"{self.site()}: as_strided is given an offset into {source.path}"
-                self.ops.append(Op.call(check_no_offset, arguments, None, site=self.site(), keep=True))
+        for source in self.fakes.inputs_under(fake):
+            self._outside.require_no_offset(source)
 
     def _refuse_reshaped_inputs(self, operator: OpOverload, written: list[torch.Tensor]) -> None:
         for source in self.fakes.inputs.values():
             if any(x is source.fake for x in written):
-                raise UnsupportedError(f"{operator} changes the shape of {source.path} in place. {USE_DYNAMO}")
+                raise UnsupportedError(f"{operator} changes the shape of {source.path} in place.")
 
     def _read_new_sizes(self, op: Op) -> None:
         """Sizes that depend on tensor values, such as that of `nonzero`, are read off the result."""

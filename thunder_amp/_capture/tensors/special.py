@@ -1,29 +1,28 @@
 """Tensor methods that mean more than their ops: printing, reading values, changing a tensor's identity."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.tensors import hooks
 from thunder_amp._capture.tensors.host import Host, refusal
-from thunder_amp._errors import USE_DYNAMO, UnsupportedError, value_needed
+from thunder_amp._errors import UnsupportedError, unguardable, value_needed
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
 Tensor = torch.Tensor
 
 
-def _describe(host: Host, fn: Any, tensor: Tensor, *_: Any, **__: Any) -> str:
-    host.report_unguarded("the text of a tensor, whose values are not known while tracing")
-    return f"tensor(..., size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+def _describe(host: Host, fn: Any, tensor: Tensor, *_: Any, **__: Any) -> NoReturn:
+    raise unguardable("the text of a tensor")
 
 
 def _set_requires_grad(host: Host, fn: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
     fake = host.recorder.fake(tensor)
     if fake is not tensor and fake.requires_grad != requires_grad:
-        raise UnsupportedError(f"requires_grad of a tensor from outside the function is changed. {USE_DYNAMO}")
+        raise UnsupportedError("requires_grad of a tensor from outside the function is changed.")
     return tensor if fn(fake, requires_grad) is fake else None
 
 
@@ -52,6 +51,10 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     pack_padded_sequence: refusal("Packing sequences, whose sizes depend on the values of their lengths,"),
     Tensor.numpy: refusal("Converting a tensor to NumPy"),
     Tensor.__array__: refusal("Converting a tensor to NumPy"),
+    Tensor.__dlpack__: refusal("Exporting a tensor"),
+    Tensor.__deepcopy__: refusal("A deep copy of a tensor"),
+    Tensor.__reduce_ex__: refusal("Copying or pickling a tensor"),
+    Tensor.share_memory_: refusal("Moving a tensor to shared memory"),
     Tensor.data_ptr: refusal("Reading a tensor's address"),
 }
 HANDLERS.update(hooks.HANDLERS)

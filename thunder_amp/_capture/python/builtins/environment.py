@@ -1,0 +1,65 @@
+"""Environment and context variables."""
+
+import contextvars
+import operator
+import os
+from typing import Any
+
+from thunder_amp._capture.python.effects import Effect
+from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.lookaside import Lookaside
+from thunder_amp._capture.python.machine import Machine
+
+
+class Environment:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._guards = machine, machine.guards
+        self._context_before: dict[contextvars.ContextVar[Any], Any] = {}
+
+    def table(self) -> dict[Any, Lookaside]:
+        return {
+            contextvars.ContextVar.get: self._context_get,
+            contextvars.ContextVar.set: self._context_set,
+            contextvars.ContextVar.reset: self._context_reset,
+            os.getenv: self._environment,
+            type(os.environ).get: self._mapping_get,
+            type(os.environ).__getitem__: self._environment_item,
+        }
+
+    def net_context_changes(self) -> list[Effect]:
+        """The context variables that the function leaves changed."""
+        changed = [(variable, variable.get(MISSING), before) for variable, before in self._context_before.items()]
+        return [Effect(type(variable).set, (variable, now)) for variable, now, before in changed if now is not before]
+
+    def _context_get(self, variable: contextvars.ContextVar[Any], *default: Any) -> Any:
+        source, value = self._guards.source(variable), variable.get(MISSING)
+        if source is not None and value is self._context_before.get(variable, value):
+            code = f"{source.variable}.get({self._guards.constant(MISSING)})"
+            if value is MISSING:
+                self._guards.require(f"{code} is {self._guards.constant(MISSING)}", f"{source.path} is now set")
+            else:
+                self._guards.read(code, value, f"{source.path}.get()")
+        return variable.get(*default)
+
+    def _context_set(self, variable: contextvars.ContextVar[Any], value: Any) -> Any:
+        self._context_before.setdefault(variable, variable.get(MISSING))
+        return variable.set(value)
+
+    def _context_reset(self, variable: contextvars.ContextVar[Any], token: Any) -> None:
+        variable.reset(token)  # a token from outside belongs to another context, and fails
+
+    def _environment(self, key: str, default: Any = None) -> Any:
+        value = self._guards.read(f"{self._guards.constant(os.environ)}.get({key!r})", os.environ.get(key), f"${key}")
+        return default if value is None else value
+
+    def _mapping_get(self, mapping: Any, key: Any, default: Any = None) -> Any:
+        """`Mapping.get`, which os.environ inherits."""
+        try:
+            return self._machine.call(operator.getitem, mapping, key)
+        except KeyError:
+            return default
+
+    def _environment_item(self, environment: Any, key: str) -> Any:
+        if (value := self._environment(key, MISSING)) is MISSING:
+            raise KeyError(key)
+        return value

@@ -1,0 +1,98 @@
+"""Attributes, types and identity."""
+
+import functools
+import operator
+import types
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.literals import NUMBER_TYPES
+from thunder_amp._capture.python.lookaside import Lookaside
+from thunder_amp._capture.python.machine import Machine
+from thunder_amp._torch.tracing import FakeTensor
+
+# These only keep their arguments, and look at none of them.
+_HOLDERS = (callable, slice, types.CellType, types.MethodType, types.SimpleNamespace, functools.partial)
+
+
+class Objects:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._guards, self._attributes = machine, machine.guards, machine.attributes
+
+    def table(self) -> dict[Any, Lookaside]:
+        attributes = self._attributes
+        return {
+            getattr: self._getattr,
+            hasattr: lambda obj, name: self._getattr(obj, name, MISSING) is not MISSING,
+            setattr: attributes.set,
+            delattr: lambda obj, name: attributes.set(obj, name, MISSING),
+            vars: lambda obj: attributes.get(obj, "__dict__"),
+            object.__getattribute__: attributes.get_plainly,
+            object.__setattr__: attributes.set_plainly,
+            object.__delattr__: lambda obj, name: attributes.set_plainly(obj, name, MISSING),
+            object.__init__: lambda *_, **__: None,
+            object.__new__: self._new,
+            object.__reduce_ex__: self._reduce,
+            type.__call__: self._machine.construct,
+            type: self._type,
+            isinstance: self._isinstance,
+            issubclass: self._issubclass,
+            id: self._id,
+            operator.is_: self._is,
+            __build_class__: __build_class__,
+            **{fn: fn for fn in _HOLDERS},
+        }
+
+    def _getattr(self, obj: Any, name: str, *default: Any) -> Any:
+        try:
+            return self._attributes.get(obj, name)
+        except AttributeError:
+            if default:
+                return default[0]
+            raise
+
+    def _new(self, kind: type, *_: Any, **__: Any) -> Any:
+        obj: Any = object.__new__(kind)
+        self._machine.created[id(obj)] = obj
+        return obj
+
+    def _reduce(self, obj: Any, protocol: int) -> Any:
+        """`copy` takes an object's state through this."""
+        self._machine.reveal(self._attributes.namespace(obj))
+        return object.__reduce_ex__(obj, protocol)
+
+    def _type(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1:
+            return type(*args, **kwargs)
+        if type(args[0]) is FakeTensor and self._guards.source(args[0]) is None:
+            return torch.Tensor
+        return NUMBER_TYPES.get(type(args[0]), type(args[0]))
+
+    def _isinstance(self, obj: Any, kinds: Any) -> bool:
+        self._guards.escape(kinds)
+        for kind in kinds if type(kinds) is tuple else (kinds,):
+            if (
+                getattr(kind, "_is_runtime_protocol", False)
+                and (namespace := self._attributes.namespace(obj)) is not None
+            ):
+                for name in (name for base in kind.__mro__ for name in getattr(base, "__annotations__", ())):
+                    self._guards.item(namespace, name)
+        return isinstance(obj, kinds) or (type(obj) in NUMBER_TYPES and issubclass(NUMBER_TYPES[type(obj)], kinds))
+
+    def _issubclass(self, kind: type, kinds: Any) -> bool:
+        self._guards.escape(kinds)
+        return issubclass(kind, kinds)
+
+    def _id(self, value: Any) -> int:
+        self._guards.identity_matters(value)
+        return id(value)
+
+    def _is(self, left: Any, right: Any) -> bool:
+        if {type(left), type(right)} <= {bool, torch.SymBool}:
+            return bool(left) is bool(right)
+        if left is not right and type(left) is type(right) and self._guards.source(left) and self._guards.source(right):
+            self._guards.identity_matters(left)
+            self._guards.identity_matters(right)
+        return left is right

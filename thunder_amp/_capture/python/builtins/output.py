@@ -1,0 +1,82 @@
+"""Printing, logging and warnings. Nothing reads them back, so each call replays them and tracing leaves them out."""
+
+import functools
+import logging
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.effects import Effect
+from thunder_amp._capture.python.lookaside import Lookaside
+from thunder_amp._capture.python.machine import Machine
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+}
+_PASS_ON = (lambda fn, /, *args, **kwargs: fn(*args, **kwargs)).__code__
+
+
+class Output:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._guards = machine, machine.guards
+        self._filters = warnings.filters
+
+    def table(self) -> dict[Any, Lookaside]:
+        table: dict[Any, Lookaside] = {
+            print: functools.partial(self._replay, print),
+            warnings.warn: self._warn,
+            logging.Logger.isEnabledFor: self._is_enabled,
+            logging.log: functools.partial(self._replay, logging.log),
+        }
+        for name, level in _LEVELS.items():
+            table[getattr(logging, name)] = functools.partial(self._replay, getattr(logging, name))
+            for kind in (logging.Logger, logging.LoggerAdapter):
+                table[getattr(kind, name)] = functools.partial(self._log_at, level)
+                table[kind.log] = self._log
+        return table
+
+    def _from_line(self, stacklevel: int = 1) -> Callable[..., Any]:
+        """Makes a call that seems to come from the interpreted line."""
+        stack = self._machine.frames.stack
+        if not stack:
+            return types.FunctionType(_PASS_ON, {})
+        frame = stack[-max(min(stacklevel, len(stack)), 1)]
+        line = frame.positions and frame.positions.lineno or frame.code.co_firstlineno
+        code = _PASS_ON.replace(co_filename=frame.code.co_filename, co_name=frame.code.co_name, co_firstlineno=line)
+        return types.FunctionType(code, frame.globals)
+
+    def _replay(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        caller = self._from_line(kwargs.pop("stacklevel", 1))
+        self._machine.effects.record(Effect(caller, (fn, *map(self._as_of_now, args)), kwargs))
+
+    def _as_of_now(self, value: Any) -> Any:
+        """The replay comes after all writes to tensors and to the function's own containers."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return value if value.requires_grad and value.is_leaf else value.clone()
+        if kind not in (list, tuple, set, dict) or self._guards.source(value) is not None:
+            return value
+        return kind(map(self._as_of_now, value.items() if kind is dict else value))
+
+    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1, **_: Any) -> None:
+        if warnings.filters is self._filters:
+            self._replay(warnings.warn, message, category, stacklevel=stacklevel)
+        else:  # the function's own catch_warnings, which is gone by the time of the replay
+            self._from_line(stacklevel)(warnings.warn, message, category)
+
+    def _is_enabled(self, logger: Any, level: int) -> bool:
+        return bool(self._machine.questions.ask(type(logger).isEnabledFor, (logger, level), {}))
+
+    def _log_at(self, level: int, logger: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._log(logger, level, *args, **kwargs)
+
+    def _log(self, logger: Any, level: int, /, *args: Any, **kwargs: Any) -> None:
+        if self._is_enabled(logger, level):
+            self._replay(type(logger).log, logger, level, *args, **kwargs)
