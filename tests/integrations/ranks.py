@@ -15,12 +15,14 @@ import thunder
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import thunder_amp
+from tests.autograd.support import Products, large_layers
 from tests.helpers import EXACT, ROUNDED, assert_same, eager, unfused
 
 
@@ -184,6 +186,30 @@ def ddp_under_dynamo():
     assert len(thunder_amp.last_graphs(compiled)) > 1  # one for each bucket
 
 
+def the_all_reduce_overlaps_the_backward():
+    torch.manual_seed(0)
+    original, results = large_layers(), []
+    for jit in (eager, unfused):
+        model, products, started = DDP(jit(copy.deepcopy(original)), bucket_cap_mb=1), Products(), []
+
+        def reduce(state, bucket, products=products, started=started):
+            started.append(products.count)
+            return allreduce_hook(state, bucket)
+
+        model.register_comm_hook(None, reduce)
+        for _ in range(2):  # after the first step DDP orders its buckets by arrival
+            model.zero_grad()
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                y = model(torch.full((4, 512), dist.get_rank() + 1.0))
+            products.count = 0
+            started.clear()
+            with products:
+                y.float().square().mean().backward()
+        assert products.count == 15 and started[0] < products.count / 2, (products.count, started)
+        results.append([parameter.grad for parameter in model.parameters()])
+    assert_same(results[1], results[0])
+
+
 CASES = {
     "DDP(jit(model))": functools.partial(like_eager, lambda jit: DDP(jit(Model()))),
     "jit(DDP(model))": functools.partial(like_eager, lambda jit: jit(DDP(Model()))),
@@ -200,6 +226,7 @@ CASES = {
         case.__name__: case
         for case in (
             ddp_under_dynamo,
+            the_all_reduce_overlaps_the_backward,
             no_whole_copy_is_kept,
             a_split_is_announced_and_keeps_the_policy,
             a_function_around_sharded_blocks_is_refused,

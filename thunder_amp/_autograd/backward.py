@@ -13,12 +13,20 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.pieces import Piece, cut
-from thunder_amp._autograd.replay import Replay
+from thunder_amp._autograd.replay import Hooks, Replay
 from thunder_amp._autograd.runner import Finish, Present, Runner
 from thunder_amp._autograd.sources import Held, Sources
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, TensorMeta, Trace
-from thunder_amp._torch.autograd import at_end_of_backward, backward_id, is_batched_or_dual, is_wanted, keeps_graph
+from thunder_amp._torch.autograd import (
+    HOOKS_OF_TENSOR,
+    at_end_of_backward,
+    backward_id,
+    hooks_of,
+    is_batched_or_dual,
+    is_wanted,
+    keeps_graph,
+)
 from thunder_amp._torch.dispatch import no_autocast
 
 Tensor = torch.Tensor
@@ -37,12 +45,13 @@ def _layout(meta: TensorMeta) -> Callable[[Tensor], Tensor]:
 class _Call:
     """What the nodes of one call share. It must not lead back to them: nothing could collect that cycle."""
 
-    __slots__ = ("backward", "late", "weights", "nodes", "outputs", "passes")
+    __slots__ = ("backward", "late", "weights", "nodes", "outputs", "hooks", "passes")
 
     def __init__(self, backward: "Backward", late: list[Any], weights: list[Any]) -> None:
         self.backward, self.late, self.weights = backward, late, weights
         self.nodes: list[weakref.ref[Any]] = []
-        self.outputs: dict[int, weakref.ref[Tensor]] = {}  # those that others were computed from
+        self.outputs: dict[int, weakref.ref[Tensor]] = {}
+        self.hooks: dict[int, weakref.ref[Hooks]] = {}  # of outputs that the function hooks; they outlive the tensor
         self.passes: dict[int, _Pass | _EagerPass] = {}  # by the id of the running backward
 
 
@@ -147,7 +156,12 @@ class _EagerPass:
         outputs = {index: x for index, ref in call.outputs.items() if (x := ref()) is not None}
         # The caller may have written into one since.
         outputs = {index: x for index, x in outputs.items() if x.is_leaf or getattr(x.grad_fn, "call", None) is call}
-        return self._backward.sources.replay(held, saved, outputs)
+        replay = self._backward.sources.replay(held, saved, outputs)
+        hooks = {index: getattr(x, HOOKS_OF_TENSOR) for index, x in outputs.items()}
+        for index, found in (hooks | {index: ref() for index, ref in call.hooks.items()}).items():
+            if found:
+                replay.add_hooks(index, found)
+        return replay
 
     def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         piece = ctx.node.piece
@@ -204,7 +218,8 @@ class Backward:
         self._first_output = len(capture.forward.args)
         self._token_like = differentiable[0]
         self._leaves = [index for index, kind in enumerate(capture.output_kinds) if kind is OutputKind.LEAF]
-        self._inner = [index for index, x in enumerate(lowered.results[self._first_output :]) if x is not None]
+        self._with_history = [*differentiable, *self._leaves]
+        self._hooked = [index for index in capture.script.hooked if index in differentiable]
         positions = {x.name: index for index, x in enumerate(capture.forward.args)}
         self._lookups = [(op.target, [positions[x.name] for x in op.args]) for op in lookups]
         self._link(capture)
@@ -238,8 +253,10 @@ class Backward:
             edges = [ends[place] for place in node.edges] or [result.new_empty(0, requires_grad=True)]
             ends[node.place] = ThunderFunction.apply((node, call, saved, held, result), *edges)
         outputs = ends[self._first_output : self._first_output + len(outputs)]
-        for index in self._inner:
+        for index in self._with_history:
             call.outputs[index] = weakref.ref(outputs[index])
+        for index in self._hooked:
+            call.hooks[index] = weakref.ref(hooks_of(outputs[index]))
         return outputs
 
     def start(self, call: _Call, cotangent: Tensor | None) -> _Pass | _EagerPass:

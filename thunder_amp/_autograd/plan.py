@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from thunder_amp._capture import Capture, FunctionStep, OpaqueCall, OpStep, get_random_state
+from thunder_amp._capture import Capture, OpaqueCall, OpStep, get_random_state
 from thunder_amp._ir import Number, Op, Value
 from thunder_amp._torch.dispatch import OpOverload
 
@@ -56,20 +56,11 @@ class Planner:
             self._last_write.update(dict.fromkeys(map(self._memory, op.mutates), position))
             if "batch_norm" in op.sym.name:
                 self._statistics.update(op.mutates)
-        self._needed = self._needs(capture) - self._statistics
+        first_order = {x.name for x in capture.forward.results[1] if isinstance(x, Value)}
+        self._needed = (first_order | capture.script.saved) - self._statistics
 
     def _memory(self, name: str) -> str:
         return self._base.get(name, name)
-
-    def _needs(self, capture: Capture) -> set[str]:
-        needed = {x.name for x in capture.forward.results[1] if isinstance(x, Value)}
-        for step in capture.script.steps:
-            if isinstance(step, FunctionStep):
-                needed.update(link.value.name for link in step.saved if link is not None)
-            elif "linalg" in step.op.sym.name and step.grad_enabled:
-                # The first derivative makes do with a factorization. The second needs the matrix.
-                needed.update(link.value.name for link in step.links)
-        return needed
 
     def is_final(self, name: str) -> bool:
         """Whether a value is still what it was when it was made, once the forward has ended."""
@@ -85,7 +76,7 @@ class Planner:
                 sharing[self._memory(name)].update((name, self._memory(name)))
             computable = known.issuperset(op.reads) and self._is_repeatable(op)
             if op.target is get_random_state:  # a checkpoint's
-                knows_random_state, computable = op.output.name in plan.supplied, False
+                knows_random_state, computable = knows_random_state or op.output.name in plan.supplied, False
             elif _draws(op) or "seed" in op.sym.name:
                 knows_random_state = computable = computable and knows_random_state
             is_saved = bool(op.writes) and plan.supplied.issuperset(op.writes) and not (op.is_view or _draws(op))

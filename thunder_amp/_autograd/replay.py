@@ -21,6 +21,7 @@ from thunder_amp._torch.pytree import tree_leaves, tree_map
 from thunder_amp._torch.storage import strided_zeros
 
 Tensor = torch.Tensor
+Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 
 
 class _Attach(torch.autograd.Function):
@@ -67,6 +68,18 @@ class _Supplying(TorchDispatchMode):
         return result
 
 
+class _LaterHooks:
+    paused = False  # while the gradients are asked for that the real nodes hand on, and so show to the hooks
+
+    def run(self, hooks: Hooks, index: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
+        if self.paused or (gradient := grads[index]) is None:
+            return None
+        for hook in list(hooks.values()):
+            changed = hook(gradient)
+            gradient = gradient if changed is None else changed
+        return _replace(index, gradient, grads)
+
+
 class Replay:
     def __init__(
         self, capture: Capture, plan: Plan, available: Mapping[str, Any], outputs: Mapping[int, Tensor]
@@ -80,6 +93,7 @@ class Replay:
         self._copies: list[Tensor] = []
         self._roots: dict[int, GradientEdge] = {}
         self._targets: dict[int, list[GradientEdge]] = {}
+        self._hooks = _LaterHooks()
 
     def run(self, inputs: Sequence[Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
         script, names = self._capture.script, self._capture.forward.args
@@ -108,6 +122,11 @@ class Replay:
         torch.autograd.graph.increment_version(blanks + self._copies)
         self._values, self._available, self._detached, self._function_results = {}, {}, {}, {}
 
+    def add_hooks(self, output: int, hooks: Hooks) -> None:
+        """The hooks of a real output, for gradients of later passes that reach its replay without passing it."""
+        if (edge := self._roots.get(output)) is not None:
+            edge.node.register_prehook(functools.partial(self._hooks.run, hooks, edge.output_nr))
+
     def gradients(self, cotangents: Mapping[int, Tensor], targets: Sequence[int]) -> dict[int, Tensor | None]:
         """The gradients of some inputs and outputs, given the whole gradients of the outputs that they come from."""
         roots = [(self._roots[index], x) for index, x in cotangents.items() if index in self._roots]
@@ -115,12 +134,14 @@ class Replay:
         if not roots or not wanted:
             return {}
         hooks = [edge.node.register_prehook(functools.partial(_replace, edge.output_nr, x)) for edge, x in roots]
+        self._hooks.paused = True
         try:
             with no_autocast():
                 edges, grads = zip(*roots, strict=True)
                 inputs = tuple(edge for _, edge in wanted)
                 found = run_engine(edges, grads, True, torch.is_grad_enabled(), inputs, True, accumulate_grad=False)
         finally:
+            self._hooks.paused = False
             for hook in hooks:
                 hook.remove()
         gradients: dict[int, Tensor | None] = {}
@@ -135,7 +156,9 @@ class Replay:
         if saved is not None and (list(saved.stride()) == strides or not value.meta.dense):
             return saved.detach()  # type: ignore[no-any-return]
         tensor = strided_zeros(shape, strides, value.meta.dtype, value.meta.device)
-        return tensor if saved is None else tensor.copy_(saved.detach())
+        if saved is not None:
+            return tensor.copy_(saved.detach())
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor  # so that no use can go unnoticed
 
     def _unlinked(self, link: Link) -> Tensor:
         tensor: Tensor = self._values[link.value.name]
@@ -213,7 +236,8 @@ class Replay:
         return tree_map(self._evaluate, state) if is_template else state
 
     def _apply_function(self, step: FunctionStep) -> None:
-        inputs = [None if link is None else self._tensor(link) for link in step.inputs]
+        # A backward may return a gradient for any tensor, even one that needs none.
+        inputs = [torch.empty(0) if link is None else self._tensor(link) for link in step.inputs]
         results = [None if x is None else self._values[x.name].detach() for x in step.results]
         by_name = {x.name: result for x, result in zip(step.results, results, strict=True) if x is not None}
         for index, result in enumerate(results):

@@ -115,7 +115,7 @@ class Assembly:
             script = write_script(recorder, forward_ops, outputs.fakes, nodes) if roots else Script()
         grads, inner_grads = self._record_backward(kinds, cotangents) if roots else ([], [])
         late_code += [code() for _, code in self._late[len(late_code) :]]
-        self._refuse_escaped_handles()
+        self._refuse_used_handles()
 
         inputs = list(self.fakes.inputs.values())
         symbols = self.fakes.symbol_numbers()
@@ -157,8 +157,6 @@ class Assembly:
     def _place_hooks(self, builder: Builder) -> None:
         """A hooked tensor becomes an output, and its real counterpart gets the hook, unless it was overwritten."""
         for noted in self.recorder.history.hooks:
-            if noted.is_removed:
-                continue
             if noted.fake.grad_fn is noted.node:
                 noted.handle.remove()
                 builder.replay(Effect(torch.Tensor.register_hook, (noted.fake, noted.hook)))
@@ -168,10 +166,11 @@ class Assembly:
                 noted.late = self.for_backward(noted.hook)
                 self.recorder.history.obstacle = "the hook of a tensor that is then overwritten"
 
-    def _refuse_escaped_handles(self) -> None:
+    def _refuse_used_handles(self) -> None:
+        """They belong to the fakes. One that the function used or kept has become a constant of the generated code."""
         constants = set(map(id, self.guards.constants.values()))
         if any(id(noted.handle) in constants for noted in self.recorder.history.hooks):
-            raise UnsupportedError("The handle of a tensor's hook outlives the call.")
+            raise UnsupportedError("The function uses or keeps the handle of a tensor's hook.")
 
     def _record_backward(
         self, kinds: list[OutputKind], cotangents: list[torch.Tensor]

@@ -1,5 +1,6 @@
 """The forward as autograd saw it. Replayed with autograd on, it gives the graph that eager would have made."""
 
+import copy
 import types
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Number, Op, Value, leaves
-from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by
+from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, set_grad_mode
 from thunder_amp._torch.pytree import tree_leaves, tree_map
 
 
@@ -58,6 +59,7 @@ class FunctionStep:
 class Script:
     steps: list[OpStep | FunctionStep] = field(default_factory=list)
     roots: dict[int, Link] = field(default_factory=dict)  # the differentiable outputs
+    saved: set[str] = field(default_factory=set)  # what autograd saves: more than the first derivatives read
     hooked: list[int] = field(default_factory=list)  # the outputs that the function put a hook on
     lasting: list[int] = field(default_factory=list)  # inputs that outlive the call anyway: parameters and leaves
     obstacle: str | None = None  # why there can be no replay
@@ -121,7 +123,7 @@ class _Writer:
         if not all(x is None or isinstance(x, torch.Tensor) for x in saved):
             raise UnsupportedError(f"the custom Function {function.__name__} inside a checkpoint")
         cells = {index: cell.cell_contents for index, cell in enumerate(getattr(backward, "__closure__", None) or ())}
-        closure = {index: self._template(x) for index, x in cells.items()}
+        closure = {index: self._template(_in_callers_grad_mode(x)) for index, x in cells.items()}
         edges = (edge for edge in node.next_functions if edge[0] is not None)
         return FunctionStep(
             number,
@@ -155,12 +157,25 @@ def _origin(fake: torch.Tensor) -> Any:
         return None
 
 
+def _in_callers_grad_mode(value: Any) -> Any:
+    """Dynamo hands over a custom backward as a graph that begins by switching grad mode off."""
+    if not isinstance(value, torch.fx.GraphModule):
+        return value
+    graph = copy.deepcopy(value.graph)
+    switches = [node for node in graph.nodes if node.target is set_grad_mode]
+    for node in {*switches[:1], *switches[-1:]}:
+        graph.erase_node(node)
+    return torch.fx.GraphModule(value, graph)
+
+
 def write_script(recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any]) -> Script:
     """Needs the graph `nodes` as the forward left it."""
     writer, history = _Writer(recorder, outputs, nodes), recorder.history
     inputs = [source.real for source in recorder.fakes.inputs.values()]
+    names = {id(fake): value.name for fake, value in recorder.named_fakes()}
     script = Script(
         roots={index: writer.link_to(outputs[index]) for index in writer.output_edges.values()},
+        saved={names[id(x)] for node in nodes for x in saved_by(node) if id(x) in names},
         hooked=[index for index, x in enumerate(outputs) if any(noted.fake is x for noted in history.hooks)],
         lasting=[i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or x.is_leaf and x.requires_grad],
         obstacle=history.obstacle,

@@ -9,7 +9,7 @@ import torch
 from thunder_amp._autograd import Backward
 from thunder_amp._cache import is_out_of_memory, release_memory
 from thunder_amp._capture import Capture, OutputKind
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import InputsError
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
 from thunder_amp._torch.autograd import set_grad_mode
@@ -90,7 +90,7 @@ class Program:
         for index in self._cloned:
             x = inputs[index]
             if sum(isinstance(y, torch.Tensor) and shares_memory(x, y) for y in inputs) > 1:
-                raise UnsupportedError(
+                raise InputsError(
                     "The function writes into a tensor that needs a gradient and shares memory with another of its "
                     "inputs. Pass a clone."
                 )

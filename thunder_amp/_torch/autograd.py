@@ -1,6 +1,7 @@
 """Autograd's engine and thread state, and torch.func's wrappers."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ __all__ = [
     "backward_id",
     "class_of",
     "count_results",
+    "hooks_of",
     "is_batched_or_dual",
     "is_functorch_wrapper",
     "is_wanted",
@@ -81,6 +83,12 @@ def place_in_graph(tensor: torch.Tensor) -> torch.Tensor:
     return place
 
 
+def hooks_of(tensor: torch.Tensor) -> Any:
+    """The dict that a tensor's hooks will be put in. Its node keeps it alive."""
+    tensor.register_hook(lambda grad: None).remove()
+    return tensor._backward_hooks
+
+
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     try:
         return [x._version for x in tensors]
@@ -102,6 +110,17 @@ def count_results(node: Any) -> int:
     return len(node._input_metadata)
 
 
+@functools.cache
+def _saved_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def saved_by(node: Any) -> list[Any]:
-    """What a custom Function saved, as it is stored: no hook unpacks it, and a result has no history."""
-    return [None if saved is None else saved.data for saved in node._raw_saved_tensors]
+    """What a node saved, as it is stored: no hook unpacks it, and a result of the node has no history."""
+    kind: Any = type(node)
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    try:
+        fields = [getattr(node, name) for name in (["_raw_saved_tensors"] if is_custom else _saved_fields(kind))]
+    except RuntimeError:  # a gradient taken earlier has freed them
+        return []
+    return [saved and saved.data for field in fields for saved in (field if isinstance(field, tuple) else [field])]

@@ -33,10 +33,6 @@ class TensorHook:
     node: Any  # the fake's at the time
     late: Handle | None = None  # set if the backward trace is to call the hook
 
-    @property
-    def is_removed(self) -> bool:
-        return self.handle.id not in (self.handle.hooks_dict_ref() or ())
-
 
 @dataclass
 class Sealed:
@@ -78,9 +74,11 @@ class History:
     def _origin(self, fake: torch.Tensor, value: Value, grad_enabled: bool) -> Edge | torch.Tensor | None:
         if not fake.requires_grad:
             return None
-        # Asking a view for its node can make one, or raise. With grad mode on, autograd has already asked.
-        if fake.is_leaf or (fake._is_view() and not grad_enabled):
+        if fake.is_leaf:
             return fake
+        # Asking a view for its node can make one, or raise. With grad mode on, autograd has already asked.
+        if fake._is_view() and not grad_enabled:
+            return None, 0
         edge = fake.grad_fn, fake.output_nr
         self.names.setdefault(edge, value)
         return edge

@@ -1,0 +1,172 @@
+"""Tensors that leave a compiled function are real points of autograd's graph."""
+
+import gc
+import weakref
+
+import pytest
+import thunder
+import torch
+from torch import nn
+
+import thunder_amp
+from tests.autograd.graphs import Attach
+from tests.autograd.support import Products, mlp
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, eager, gradients, regions, unfused
+from tests.models import zoo
+
+
+def keeping_activation(net):
+    kept = {}
+    net[0].register_forward_hook(lambda module, args, out: kept.update(activation=out))
+    return kept
+
+
+@pytest.mark.parametrize("jit", [unfused, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
+def test_grad_cam_from_a_forward_hook(jit):
+    def scenario(jit):
+        net = mlp()
+        kept = keeping_activation(net)
+        with torch.autocast("cpu"):
+            score = jit(net)(torch.randn(3, 4)).sum()
+        return torch.autograd.grad(score, kept["activation"])
+
+    assert_like_eager(scenario, jit, ROUNDED)
+
+
+def test_hooks_and_retained_gradients_see_the_whole_gradient():
+    def autoencode(x, encoder, decoder):
+        latent = encoder(x)
+        latent.retain_grad()
+        return decoder(latent), latent
+
+    def scenario(jit):
+        encoder, decoder, seen = mlp(4, 2), mlp(2, 4), []
+        decoded, latent = jit(autoencode)(torch.randn(5, 4), encoder, decoder)
+        latent.register_hook(lambda grad: seen.append(grad) or grad * 2)
+        return gradients([decoded, latent], *encoder.parameters()), latent.grad, seen
+
+    assert_like_eager(scenario)
+
+
+def test_a_leaf_that_the_function_makes():
+    def saliency(ids, table, head):
+        embedded = table(ids).requires_grad_()
+        return head(embedded), embedded
+
+    def scenario(jit):
+        table, head = nn.Embedding(5, 4).requires_grad_(False), mlp().requires_grad_(False)
+        score, embedded = jit(saliency)(torch.tensor([1, 3]), table, head)
+        return gradients(score, embedded)
+
+    assert_like_eager(scenario)
+
+
+def test_independent_losses_have_backwards_of_their_own():
+    def scenario(jit):
+        generator, critic = mlp(4, 4), mlp()
+
+        def losses(noise, real):
+            fake = generator(noise)
+            return (critic(fake.detach()) - critic(real)).mean(), -critic(fake).mean()
+
+        with torch.autocast("cpu", cache_enabled=jit is not eager):
+            for_critic, for_generator = jit(losses)(torch.randn(5, 4), torch.randn(5, 4))
+        weights = [*generator.parameters(), *critic.parameters()]
+        seen = [gradients(for_critic, *weights), gradients(for_generator, *weights)]
+        with pytest.raises(RuntimeError, match="second time"):
+            for_critic.backward()
+        return seen
+
+    assert_like_eager(scenario)
+
+
+def test_a_write_into_an_output_spoils_only_the_backward_that_needs_it():
+    def scenario(jit):
+        x = torch.randn(3, requires_grad=True)
+        saved_result, other = jit(lambda x: (x.exp(), x.sin()))(x)
+        saved_result.detach().zero_()
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            saved_result.sum().backward()
+        return gradients(other, x)
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("used", [0, 1, 2])
+def test_an_attached_side_loss_trains_exactly_when_its_carrier_is_used(used):
+    def layer(x, w, router):
+        side_loss = (x @ router).square().mean()
+        return Attach.apply(x @ w, side_loss), side_loss, w.sum()
+
+    def scenario(jit):
+        w, router = torch.randn(4, 4, requires_grad=True), torch.randn(4, 2, requires_grad=True)
+        return gradients(jit(layer)(torch.randn(4, 4), w, router)[used], w, router)
+
+    assert_like_eager(scenario)
+
+
+def test_a_custom_backward_runs_only_if_a_gradient_gets_there():
+    def scenario(jit):
+        log, x = [], torch.randn(3, requires_grad=True)
+
+        class Logged(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, grad):
+                log.append("ran")
+                return grad
+
+        fn = jit(lambda x: (Logged.apply(x), x.sin()))
+        return [(gradients(fn(x)[index], x), len(log)) for index in (1, 0, 1)]
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("make", [zoo.gpt2, pytest.param(zoo.llama, marks=pytest.mark.slow)])
+def test_saliency_on_hidden_states_repeats_no_product(make):
+    def scenario(jit):
+        model = make()
+        with torch.autocast("cpu"):
+            out = jit(model)(**zoo.text(), output_hidden_states=True)
+        saliency = torch.autograd.grad(out.loss, [*out.hidden_states, out.logits], retain_graph=True)
+        with Products() as products:
+            out.loss.backward()
+        return saliency, model.get_input_embeddings().weight.grad, products.count
+
+    assert_like_eager(scenario, tolerance=ROUNDED)
+
+
+@pytest.mark.slow
+def test_an_unused_output_costs_no_kernel():
+    net, x, counts, results = mlp(4, 8), torch.randn(3, 4), [], []
+    for count in (1, 2):
+        fn = thunder_amp.jit(lambda x, count=count: ((logits := net(x)).float().logsumexp(-1).mean(), logits)[:count])
+        with torch.autocast("cpu"):
+            results.append(gradients(fn(x)[0], *net.parameters()))
+        counts.append(len(regions(thunder.last_backward_traces(fn)[-1])))
+    assert_same(*results, ROUNDED)
+    assert 0 < counts[1] <= counts[0] + 1  # the bias's sum no longer shares the loss's kernel
+
+
+def test_nothing_outlives_the_outputs():
+    net = mlp()
+    kept = keeping_activation(net)
+    compiled = unfused(net)
+    compiled(torch.randn(3, 4))
+    gc.disable()
+    try:
+        for run_backward in (False, True):
+            x = torch.randn(3, 4)
+            score = compiled(x)
+            watched = [weakref.ref(y) for y in (x.untyped_storage(), score.grad_fn, kept["activation"].grad_fn)]
+            del x
+            if run_backward:
+                score.sum().backward()
+                assert watched[0]() is None
+            del score, kept["activation"]
+            assert [ref() for ref in watched] == [None] * 3
+    finally:
+        gc.enable()
