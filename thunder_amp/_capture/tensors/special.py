@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from thunder_amp._capture.tensors import hooks
 from thunder_amp._capture.tensors.host import Host, refusal
 from thunder_amp._errors import UnsupportedError, unguardable, value_needed
+from thunder_amp._ir import map_leaves
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
@@ -71,11 +72,25 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
     return is_projection and bool(args) and args[0].ndim > 2 and not args[0].is_contiguous()
 
 
+def _from_numbers(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch would fix each symbol, and keep only 32 bits of it."""
+    if len(args) == 1 and type(args[0]) is torch.SymInt:
+        return torch.full((), args[0], **{**kwargs, "dtype": kwargs.get("dtype") or torch.int64})
+    args, kwargs = map_leaves(_example_of_int, (args, kwargs))
+    return fn(*args, **kwargs)
+
+
+def _example_of_int(value: Any) -> Any:
+    return int(value) if type(value) is torch.SymInt and value.node.has_hint() else value
+
+
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
         if not 0 < args[1] < 1 and args[0].ndim == 0 and args[0]._version == 0:
             return torch.tensor(args[1] >= 1, device=args[0].device)
+    if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.symbols:
+        return _from_numbers(fn, args, kwargs)
     if fn is torch.stft and host.recorder.fakes.symbols and _all_float32(*args, *kwargs.values()):
         fn = python_stft  # the C++ one fixes the signal's length; autocast has nothing to cast for either
     if not LINEAR_KEEPS_SYMBOLS and host.recorder.fakes.symbols and _projects_strided_input(fn, args):

@@ -1,0 +1,188 @@
+"""Tracing leaves nothing behind, and its cost follows what the function reads."""
+
+import collections
+import dataclasses
+import gc
+import signal
+import threading
+import weakref
+
+import pytest
+import thunder
+import torch
+from torch import nn
+
+import thunder_amp
+from tests.helpers import assert_like_eager, unfused
+from thunder_amp import FallbackWarning
+
+X = torch.arange(1.0, 4.0)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_dicts_keep_their_order(kind):
+    def fn(batch):
+        values = torch.cat(list(batch.values()))
+        batch["z"] = batch.pop("y")
+        return values
+
+    def scenario(jit):
+        batch = kind(y=X, a=X + 10, b=X + 20)
+        return jit(fn)(batch), batch
+
+    assert_like_eager(scenario)
+
+
+def test_a_hook_that_removes_itself_keeps_its_turn():
+    def scenario(jit):
+        model = nn.Sequential(nn.ReLU())
+        once = model[0].register_forward_hook(lambda module, args, out: once.remove() or out * 2)
+        model[0].register_forward_hook(lambda module, args, out: out + 1)
+        compiled = jit(model)
+        return compiled(X), compiled(X)
+
+    assert_like_eager(scenario)
+
+
+@pytest.fixture
+def while_tracing(monkeypatch):
+    """Runs an action when tracing comes to `sin`."""
+    from thunder_amp._capture.tensors import special
+
+    def arrange(action):
+        evaluate, actions = special.evaluate, [action]
+
+        def evaluate_after_action(host, fn, *rest):
+            if fn is torch.sin and actions:
+                actions.pop()()
+            return evaluate(host, fn, *rest)
+
+        monkeypatch.setattr(special, "evaluate", evaluate_after_action)
+
+    return arrange
+
+
+def on_another_thread(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_what_another_thread_appends_is_kept(while_tracing, kind, reads):
+    log, seen = kind(["first"]), []
+    while_tracing(lambda: on_another_thread(lambda: (seen.extend(log), log.append("other"))))
+
+    def fn(x):
+        log.append("mine")
+        return list(log) if reads else None, torch.sin(x)
+
+    unfused(fn)(X)
+    assert list(log) == ["first", "other", "mine"]
+    assert reads or seen == ["first"]
+
+
+def test_ctrl_c_ends_tracing_cleanly_even_if_the_function_catches_it(while_tracing):
+    def fn(x, log):
+        log["key"] = 1
+        with torch.no_grad(), torch.autocast("cpu"):
+            try:
+                return torch.sin(x) + 1
+            except BaseException:
+                return x
+
+    compiled, log, handler = unfused(fn), {}, signal.getsignal(signal.SIGINT)
+    while_tracing(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        compiled(X, log)
+    assert not log and torch.is_grad_enabled() and signal.getsignal(signal.SIGINT) is handler
+    assert torch.equal(compiled(X, log), X.sin() + 1)
+
+
+def test_arguments_with_slots_that_become_one():
+    @dataclasses.dataclass(slots=True)
+    class State:
+        scale: float
+
+    def fn(x, a, b):
+        a.scale = 5.0
+        return x * b.scale
+
+    def scenario(jit):
+        compiled, one = jit(fn), State(1.0)
+        return compiled(X, State(1.0), State(1.0)), compiled(X, one, one)
+
+    assert_like_eager(scenario)
+
+
+def test_a_property_that_is_added_over_an_attribute():
+    def scenario(jit):
+        config = type("Config", (), {})()
+        config.scale = 2.0
+        compiled = jit(lambda x: x * config.scale)
+        before = compiled(X)
+        type(config).scale = property(lambda self: 3.0)
+        return before, compiled(X)
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(3, 3), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))], ids=["lstm", "norm"]
+)
+def test_a_compiled_module_is_freed(make):
+    module = make()
+    unfused(module)(X[None])
+    weight = weakref.ref(next(module.parameters()))
+    del module
+    gc.collect()
+    assert weight() is None
+
+
+def test_only_what_is_read_of_a_container_is_guarded():
+    def fn(x, items, words, table):
+        items.append(None)
+        return x * (len(items) + len(table) + (5 in words) + bool(words))
+
+    def first_and_last(x, items):
+        return x * items[0] + items[-1] + sum(items[2:4])
+
+    def scenario(jit):
+        items, words, table = list(range(1000)), set(range(1000)), dict.fromkeys(range(1000))
+        made[:], seen = (jit(fn), jit(first_and_last)), []
+        for change in (list, items.reverse, words.clear, table.popitem):
+            change()
+            seen += [made[1](X, items), made[0](X, items, words, table), items.pop()]
+        return seen
+
+    made = []
+    assert_like_eager(scenario)
+    for compiled in made:
+        assert len(guards := str(thunder.last_prologue_traces(compiled)[-1])) < 3000
+        assert "__iter__(v1)" not in guards
+
+
+def unrolled(x):
+    for _ in range(30_000):
+        x = x + 1
+    return x
+
+
+def counting(x):
+    return x * sum(1 for _ in range(1_000_000))
+
+
+def recursive(x, depth=500):
+    return recursive(x, depth - 1) if depth else x + 1
+
+
+@pytest.mark.parametrize("fn", [unrolled, counting, recursive])
+def test_what_is_too_large_runs_eagerly(fn):
+    with pytest.warns(FallbackWarning, match="too large to trace"):
+        assert torch.equal(unfused(fn)(X), fn(X))
+
+
+def test_fullgraph_forbids_that_too():
+    with pytest.raises(thunder_amp.UnsupportedError, match="would make more than 20,000 torch calls"):
+        unfused(unrolled, fullgraph=True)(X)

@@ -1,0 +1,362 @@
+"""A call is traced, known to be pure, asked again or replayed. Any other runs eagerly, and is never frozen."""
+
+import copy
+import datetime
+import decimal
+import fractions
+import functools
+import hashlib
+import io
+import json
+import logging
+import math
+import os
+import pathlib
+import pickle
+import queue
+import random
+import re
+import statistics
+import sys
+import threading
+import uuid
+import warnings
+
+import numpy as np
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.helpers import assert_like_eager, assert_same, gradients, unfused
+from thunder_amp import FallbackWarning, UnsupportedError
+
+may_fall_back = pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
+X = torch.arange(1.0, 4.0)
+
+
+def seeded_by_entropy():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.rand((), generator=generator, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.Random().random(),
+        lambda: random.SystemRandom().random(),
+        lambda: np.random.default_rng().random(),
+        lambda: np.random.RandomState().rand(),
+        lambda: np.random.Generator(np.random.PCG64()).random(),
+        lambda: np.random.permutation(50).tolist(),
+        lambda: random.sample(range(50), 50),
+        lambda: uuid.uuid4().hex,
+        lambda: datetime.datetime.now(),
+        seeded_by_entropy,
+    ],
+)
+def test_what_is_new_each_time_stays_so(draw):
+    fn = unfused(lambda: draw())
+    with pytest.warns(FallbackWarning, match="test_unknown.py"):
+        assert len({repr(np.array(fn()).tolist()) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize(
+    "pure",
+    [
+        lambda: random.Random(3).random(),
+        lambda: np.random.default_rng(3).normal(size=2).sum().item(),
+        lambda: np.random.RandomState(3).rand(),
+        lambda: float(np.linalg.norm(np.arange(4))) + np.vectorize(lambda v: v * 2)(np.ones(2)).sum().item(),
+        lambda: len(json.dumps({"a": [1]})) + json.loads("2") + len(re.sub("a", lambda m: m[0] * 2, "banana")),
+        lambda: len(pathlib.Path("a", "b.txt").with_suffix(".c").name + os.path.join("a", os.path.basename("b/c"))),
+        lambda: float(fractions.Fraction(1, 3)) + float(decimal.Decimal("0.5")) + statistics.mean([1, 2]),
+        lambda: hashlib.sha256(b"a").digest()[0] + datetime.date(2020, 1, 2).day + math.comb(4, 2),
+        lambda: io.StringIO("abc").read().count("b") + eval("1 + X.ndim") + len(copy.deepcopy({"a": [1]})),
+        lambda: torch.finfo(torch.half).eps + torch.Size([2, 3]).numel() + len(str(torch.device("cpu"))),
+        lambda: torch.jit.is_scripting() + torch.jit.is_tracing() + torch.cuda.is_available() + torch.is_tensor(X),
+        lambda: torch.distributed.is_initialized() + torch.onnx.is_in_onnx_export() + torch.get_num_threads(),
+        lambda: torch.distributions.Categorical(logits=X).entropy() + torch.nn.utils.rnn.pad_sequence([X, X]).sum(),
+        lambda: nn.Softmax(0)(X) + nn.CrossEntropyLoss()(X, X) + torch.broadcast_shapes((1,), (3,))[0],
+        lambda: torch.from_numpy(np.zeros(3, np.float32)).add_(X),
+    ],
+)
+def test_what_is_pure_is_traced_whole(pure):
+    fn = unfused(lambda x: x * pure())
+    for _ in range(2):
+        assert_same(fn(X), X * pure())
+    assert thunder.cache_misses(fn) == 1
+
+
+def test_questions_about_the_process_are_asked_again():
+    def scenario(jit):
+        fn, seen = jit(lambda x: (x + torch.initial_seed(), torch.is_anomaly_enabled(), sys.getrecursionlimit())), []
+        for seed, anomaly in ((1, False), (2, False), (2, True)):
+            torch.manual_seed(seed)
+            with torch.autograd.set_detect_anomaly(anomaly):
+                seen.append(fn(X)[:2])
+        return seen
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda path: path.read_text(),
+        lambda path: os.path.getsize(path),
+        lambda path: path.stat().st_size,
+        lambda path: np.loadtxt(path).item(),
+        lambda path: path.with_name("22").exists(),
+        lambda path: len(os.listdir(path.parent)),
+    ],
+)
+def test_files_are_read_each_time(read, tmp_path):
+    fn, path = unfused(lambda path: read(path)), tmp_path / "number"
+    with pytest.warns(FallbackWarning):
+        for text in ("1", "22"):
+            path.write_text(text)
+            path.with_name(text).touch()
+            assert fn(path) == read(path)
+
+
+@may_fall_back
+def test_effects_of_native_code_happen_once_in_each_call(tmp_path):
+    def scenario(jit):
+        stream, items, event, digest = io.StringIO(), queue.Queue(), threading.Event(), hashlib.sha256()
+        effects = (
+            lambda x: stream.write("a"),
+            lambda x: items.put(x + 1),
+            lambda x: event.set(),
+            lambda x: digest.update(b"a"),
+            lambda x: torch.save(x * 2, tmp_path / "saved"),
+            lambda x: json.dump(1, stream),
+        )
+        for fn in map(jit, effects):
+            for x in (X, X + 1):
+                event.clear()
+                fn(x)
+                yield stream.getvalue(), list(items.queue), event.is_set(), digest.hexdigest()
+        yield torch.load(tmp_path / "saved")
+
+    assert_like_eager(lambda jit: list(scenario(jit)))
+
+
+@may_fall_back
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_logging_and_warnings_happen_once_in_each_call(falls_back, caplog):
+    logger = logging.getLogger(__name__)
+
+    def fn(x):
+        logger.info("x is %s", x * 2)
+        logger.debug("hidden")
+        warnings.warn("careful", stacklevel=1)
+        return x.tolist() if falls_back and x.any() else x
+
+    def scenario(jit):
+        compiled = jit(fn)
+        caplog.clear()
+        with caplog.at_level(logging.INFO, __name__), pytest.warns(UserWarning) as caught:
+            compiled(X), compiled(X + 1)
+        records = [(x.getMessage(), x.lineno, x.funcName) for x in caplog.records if x.name == __name__]
+        return records, [(x.filename, x.lineno) for x in caught if str(x.message) == "careful"]
+
+    assert_like_eager(scenario)
+
+
+@may_fall_back
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda array, x: torch.from_numpy(array).add_(x),
+        lambda array, x: torch.as_tensor(array[1:]).mul_(2),
+        lambda array, x: np.add(array, 1, out=array),
+        lambda array, x: np.copyto(array[:2], 7),
+        lambda array, x: array.__iadd__(1),
+        lambda array, x: (torch.from_numpy(own := array.copy()), own.fill(5))[0] + x,
+        lambda array, x: (torch.from_numpy(own := array.copy()).add_(x), own.sum().item())[1],
+    ],
+)
+def test_arrays_that_are_written(use):
+    def scenario(jit):
+        fn, array = jit(use), np.ones(3, np.float32)
+        return [(np.array(fn(array, X)).tolist(), array.tolist()) for _ in range(3)]
+
+    assert_like_eager(scenario)
+
+
+def test_a_trace_keeps_no_view_of_an_array():
+    fn, first = unfused(lambda array: torch.as_tensor(array) * 2), np.ones(3, np.float32)
+    fn(first)
+    first[:] = 5
+    assert fn(np.ones(3, np.float32)).tolist() == [2, 2, 2]
+
+
+def test_a_function_under_lru_cache_runs_in_the_state_of_its_call():
+    def scenario(jit):
+        weight = nn.Parameter(torch.randn(3, 3))
+        square = functools.lru_cache(lambda: weight @ weight)
+
+        def fn(x):
+            with torch.autocast("cpu"):
+                return square() * x
+
+        compiled, seen = jit(fn), []
+        for _ in range(2):
+            seen += [y := compiled(X), gradients(y, weight)]
+            square.cache_clear()
+        return seen
+
+    assert_like_eager(scenario)
+
+
+def test_a_callback_that_torch_calls_is_traced():
+    def scenario(jit):
+        scale, setting, seen = nn.Parameter(torch.ones(3)), {}, []
+        distance = lambda a, b: ((a - b) * scale).square().sum(-1) / setting["heat"]  # noqa: E731
+        loss = jit(nn.TripletMarginWithDistanceLoss(distance_function=distance))
+        for setting["heat"] in (1.0, 0.25):
+            seen += [y := loss(*torch.randn(3, 4, 3)), gradients(y, scale)]
+        return seen
+
+    assert_like_eager(scenario)
+
+
+@may_fall_back
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_follows_its_mode():
+    def scenario(jit):
+        net = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5))))
+        fn = jit(net)
+        return [(net.train(training) and None, fn(X)) for training in (True, False)]
+
+    assert_like_eager(scenario)
+
+
+@may_fall_back
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: copy.deepcopy(x) + 1,
+        lambda x: copy.deepcopy({"a": x * 2, "b": torch.tensor(0.0)}),
+        lambda x: copy.copy(x * 2),
+        lambda x: pickle.loads(pickle.dumps(x + 1)),
+        lambda x: copy.deepcopy(nn.Linear(3, 3)).weight,
+        lambda x: nn.Parameter(x * 2),
+        lambda x: list(functools.lru_cache(lambda: [x + 1])()),
+        lambda x: np.array([None, [x + 1]], dtype=object),
+        lambda x: {"a": x * 2}.keys().mapping,
+        lambda x: property(lambda _, y=x + 1: y),
+    ],
+)
+def test_no_fake_reaches_the_user(fn):
+    def described(value):
+        if isinstance(value, property):
+            return described(value.fget(None))
+        return type(value).__name__, repr(value)
+
+    assert_like_eager(lambda jit: [described(compiled(x)) for compiled in [jit(fn)] for x in (X, X + 1)])
+
+
+@may_fall_back
+def test_what_a_fake_does_not_know_of_its_tensor():
+    def scenario(jit):
+        questions = (
+            lambda x: x.storage_offset(),
+            lambda x: x[1:].storage_offset(),
+            lambda x: x.as_strided((2,), (1,), 1) * 1,
+            lambda x: x._base is None,
+            lambda x: x._version,
+            lambda x: x.is_shared(),
+            lambda x: x.untyped_storage().nbytes(),
+        )
+        inputs = torch.arange(3.0), torch.arange(9.0)[3:6], torch.arange(3.0).add_(1).share_memory_()
+        return [[fn(x) for x in inputs] for fn in map(jit, questions)]
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    ("risky", "bad", "error"),
+    [
+        (torch.linalg.cholesky, -torch.eye(2), torch.linalg.LinAlgError),
+        (lambda x: X[x.long()], torch.eye(2) * 9, IndexError),
+        (lambda x: torch.distributions.Normal(0, x + 1).entropy(), -torch.eye(2), ValueError),
+    ],
+)
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_an_except_round_an_op_that_fails_on_values(risky, bad, error, writes_first):
+    def fn(x, count, log):
+        log.append(1)
+        if writes_first:
+            count += 1
+        try:
+            return risky(x)
+        except error:
+            return x * 0
+
+    def scenario(jit):
+        compiled, count, log = jit(fn), torch.zeros(()), []
+        return [compiled(x, count, log) for x in (torch.eye(2), bad, torch.eye(2))], count, log
+
+    with pytest.warns(FallbackWarning):
+        assert_like_eager(scenario)
+
+
+@may_fall_back
+def test_state_that_the_function_sets_and_restores():
+    def with_doubles(x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return torch.ones(3) / 3, torch.arange(3) / 3
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    def with_own_seed(x):
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            return F.dropout(x.repeat(8)), torch.initial_seed()
+
+    def scenario(jit):
+        return [[fn(X), fn(X), torch.rand(2)] for fn in map(jit, (with_doubles, with_own_seed))]
+
+    assert_like_eager(scenario)
+
+
+class Logged(torch.Tensor):
+    calls = []
+
+    @classmethod
+    def __torch_function__(cls, fn, types, args=(), kwargs=None):
+        cls.calls += [fn] * (fn is F.linear)
+        return super().__torch_function__(fn, types, args, kwargs)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: torch.eye(3).to_sparse(), lambda: torch.eye(3).as_subclass(Logged)], ids=["sparse", "subclass"]
+)
+def test_tensors_that_no_trace_holds_run_eagerly_and_plain_ones_do_not(make):
+    layer = nn.Linear(3, 2)
+    compiled, want = unfused(layer), layer(make())
+    with pytest.warns(FallbackWarning):
+        got = compiled(make())
+    assert type(got) is type(want) and torch.equal(got, want) and thunder.cache_misses(compiled) == 0
+    assert_same(compiled(torch.eye(3)), layer(torch.eye(3)))
+    assert thunder.cache_misses(compiled) == 1
+
+
+def test_a_lazy_module_is_traced_whole_once_it_is_initialized():
+    model = nn.Sequential(nn.LazyLinear(2))
+    compiled = unfused(model)
+    with pytest.warns(FallbackWarning):
+        compiled(X)
+    assert_same(compiled(X), model(X))
+    assert thunder.last_traces(compiled)
+
+
+@pytest.mark.parametrize("call", [lambda: os.getcwd(), lambda: torch.get_rng_state(), lambda: torch.set_num_threads(1)])
+def test_the_refusal_names_the_call(call):
+    with pytest.raises(UnsupportedError, match="getcwd|get_rng_state|set_num_threads"):
+        unfused(lambda: call(), fullgraph=True)()
