@@ -129,7 +129,9 @@ def test_a_property_that_is_added_over_an_attribute():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: nn.LSTM(3, 3), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))], ids=["lstm", "norm"]
+    "make",
+    [lambda: nn.LSTM(3, 3), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))],
+    ids=["lstm", "norm"],
 )
 def test_a_compiled_module_is_freed(make):
     module = make()
@@ -138,6 +140,21 @@ def test_a_compiled_module_is_freed(make):
     del module
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
+@pytest.mark.parametrize(
+    "fn", [lambda x: x * getattr(x, "absent", 2), lambda x: x * 2 if x.any() else x, nn.Linear(3, 3)]
+)
+def test_the_first_call_frees_its_argument_and_its_result_without_the_collector(fn):
+    compiled, x = unfused(fn), torch.ones(3)
+    gc.disable()
+    try:
+        references = weakref.ref(x), weakref.ref(compiled(x))
+        del x
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_only_what_is_read_of_a_container_is_guarded():

@@ -19,6 +19,10 @@ class Failure:
     constants: dict[str, Any] = field(default_factory=dict)
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)  # the outermost ones that were called
 
+    def drop_traceback(self) -> None:
+        """It leads back to this object, and the cycle would keep the call's arguments until the next collection."""
+        self.error.__traceback__ = self.error.__context__ = self.error.__cause__ = None
+
     def for_the_user(self) -> Exception:
         """The error to raise where running eagerly is not wanted."""
         error = self.error

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,12 +23,13 @@ from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.thunders_own import ThundersOwn
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.result import Capture
+from thunder_amp._capture.risks import Risks
 from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
 from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Names, Site, leaves
+from thunder_amp._ir import Handle, Names, Op, Site, leaves
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy
 from thunder_amp._state import ThreadState, unobserved
@@ -70,6 +71,8 @@ def capture(
             ):
                 return first_failure
             opaque_at.add(call_site(site, site.call))
+        finally:
+            session.close()
 
 
 class _Session:
@@ -91,7 +94,7 @@ class _Session:
         self.machine = Machine(self.guards, self, record_history)
         self.builtins = Builtins(self.machine)
         hooks = {torch.utils.hooks.BackwardHook: functools.partial(RecordedHooks, self)}
-        self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None), hooks)
+        self.torch_api = TorchApi(self.machine, self.recorder, getattr(fn, "__self__", None), hooks, self.note_call)
         self._lookasides: list[Lookasides] = [
             ThundersOwn(),
             self.builtins,
@@ -100,6 +103,7 @@ class _Session:
             Graphs(self.machine, self.torch_api, self.recorder),
         ]
         self.uniform: dict[int, torch.Tensor] = {}
+        self._risks = Risks()
         self._given: set[int] = set()  # the arguments, by id
         self.assembly = Assembly(self)
 
@@ -131,7 +135,8 @@ class _Session:
     def paths(self) -> ModulePaths:
         return self.torch_api.paths
 
-    def count_call(self) -> None:
+    def note_call(self, ops: Sequence[Op]) -> None:
+        self._risks.note(ops, self.site(), self.machine.frames.stack)
         self.machine.budget.call()
 
     def require_no_offset(self, source: Input) -> None:
@@ -214,7 +219,15 @@ class _Session:
             self.raise_failure()
             raise
         self.raise_failure()
+        if self.fakes.any_input_is_written() and (site := self._risks.first_caught()) is not None:
+            self.machine.fail(UnsupportedError("An `except` waits for an op to fail on the values of a tensor."), site)
         return result
+
+    def close(self) -> None:
+        """Let go of the user's objects now. The collector would be late, and sees no cycle through an autograd node."""
+        self.guards.forget_sources()
+        for part in (self.recorder, self.fakes, self.calls, self.machine, self.torch_api, self.assembly, self):
+            vars(part).clear()
 
     def failure(self, error: Exception) -> Failure:
         self.machine.note_failure(error)

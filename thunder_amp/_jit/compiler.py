@@ -131,6 +131,7 @@ class Compiler:
     def _after_failure(self, failure: Failure, now: Modes, call: Call) -> Any:
         if self.options.fullgraph or isinstance(failure.error, (PolicyError, ThunderOnlyError)):
             raise failure.for_the_user()
+        failure.drop_traceback()
         reason = Reason.of(failure)
         refusal = Refusal(failure, now, self._refusals.get((now, reason.key)))
         if isinstance(failure.error, UnsupportedError):
@@ -229,6 +230,7 @@ class Compiler:
             return self._capture(call, symbolic=False)
         if isinstance(with_symbols := self._capture(call, symbolic=True), Capture):
             return with_symbols
+        with_symbols.drop_traceback()
         if isinstance(fixed := self._capture(call, symbolic=False), Capture):
             self._symbolic = False
             self.stats.recompilations.append(

@@ -389,6 +389,12 @@ class Guards:
         )
         self.require(f"{variable}.stride() == {meta.strides}", f"the strides of {path} changed", about_shape=True)
 
+    def forget_sources(self) -> None:
+        for source in self._sources.values():
+            vars(source).clear()
+        self._sources.clear()
+        self.arrays = Arrays()
+
     def finish(self, symbols: list[Number], conditions: str | None) -> None:
         """Add the checks that span several values."""
         if conditions:

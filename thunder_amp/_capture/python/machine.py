@@ -7,7 +7,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -86,6 +86,11 @@ class Machine:
             self.failure = error.error
         elif isinstance(error, UnsupportedError):
             self.failure = error
+
+    def fail(self, error: UnsupportedError, site: Site) -> NoReturn:
+        """For a cause that shows only after the function has returned."""
+        self.failure, self.failure_site = error, site
+        raise error
 
     def load_global(self, namespace: dict[str, Any], name: str) -> Any:
         if namespace.get("__name__") == "thunder.core.interpreter":  # the helpers of its own handlers

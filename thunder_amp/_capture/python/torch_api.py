@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import leaves
+from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
 from thunder_amp._torch.tracing import is_all_true
@@ -59,7 +59,15 @@ def is_disabled(fn: types.FunctionType) -> bool:
 
 
 class TorchApi:
-    def __init__(self, machine: Machine, recorder: Recorder, root: Any, more: Mapping[Any, Lookaside]) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        recorder: Recorder,
+        root: Any,
+        more: Mapping[Any, Lookaside],
+        note_call: Callable[[Sequence[Op]], None],
+    ) -> None:
+        self._note_call = note_call
         self._machine, self._guards, self._recorder = machine, machine.guards, recorder
         self.paths = ModulePaths()
         if isinstance(root, torch.nn.Module):
@@ -209,6 +217,7 @@ class TorchApi:
         name = next((x.__name__ for x in owners if issubclass(x, torch.distributions.Distribution)), "a distribution")
         message = f"{self._machine.site()}: a parameter or a value is outside the range that {name} allows"
         self._recorder.emit(_validate, (self._recorder.fake(valid), message), None, name="validate", keep=True)
+        self._note_call(self._recorder.ops[-1:])
         return True
 
     def _generator(self, *args: Any, **kwargs: Any) -> torch.Generator:

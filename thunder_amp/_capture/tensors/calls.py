@@ -147,7 +147,7 @@ class Calls(TorchFunctionMode):
             )
             if not self.in_backward:
                 self._sites.append((first_node, site))
-                self.host.count_call()
+                self.host.note_call(ops)
         return result
 
     def _check_default_dtype(self, result: Any) -> None:

@@ -77,6 +77,9 @@ class Fakes:
         with no_function_modes():
             return [source for source in self.inputs.values() if storage_of(source.fake) == storage_of(fake)]
 
+    def any_input_is_written(self) -> bool:
+        return any(source.fake._version for source in self.inputs.values())
+
     def owns(self, value: Any) -> bool:
         return isinstance(value, FakeTensor) and value.fake_mode is self.mode
 

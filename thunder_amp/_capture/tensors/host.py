@@ -1,13 +1,13 @@
 """What the handlers of torch calls get from the rest of a capture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
 
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Site
+from thunder_amp._ir import Handle, Op, Site
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
 
@@ -23,7 +23,7 @@ class Host(Protocol):
     def site(self) -> Site: ...
     def modules(self) -> ModuleStack: ...
     def paths(self) -> ModulePaths: ...
-    def count_call(self) -> None: ...
+    def note_call(self, ops: Sequence[Op]) -> None: ...
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None: ...
     def for_backward(self, value: Any) -> Handle: ...
 

@@ -75,7 +75,8 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
 def _from_numbers(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Torch would fix each symbol, and keep only 32 bits of it."""
     if len(args) == 1 and type(args[0]) is torch.SymInt:
-        return torch.full((), args[0], **{**kwargs, "dtype": kwargs.get("dtype") or torch.int64})
+        number: Any = args[0]
+        return torch.full((), number, **{**kwargs, "dtype": kwargs.get("dtype") or torch.int64})
     args, kwargs = map_leaves(_example_of_int, (args, kwargs))
     return fn(*args, **kwargs)
 

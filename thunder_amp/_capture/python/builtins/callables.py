@@ -27,6 +27,8 @@ class Callables:
             return functools.partial(self._partial, fn)
         if kind is functools._lru_cache_wrapper:
             return functools.partial(self._cached, fn)
+        if fn is functools._lru_cache_wrapper:
+            return self._make_cached
         if kind is weakref.ref:
             return functools.partial(self._dereference, fn)
         if kind.__name__.endswith("FunctionWrapper") and hasattr(fn, "_self_wrapper"):
@@ -63,9 +65,16 @@ class Callables:
             values = [functools.reduce(self._attributes.get, key.split("."), obj) for key in keys]
         return values[0] if len(values) == 1 else tuple(values)
 
+    def _make_cached(self, *args: Any) -> Any:
+        cached: Any = functools._lru_cache_wrapper(*args)
+        self._machine.created[id(cached)] = cached
+        return cached
+
     def _cached(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A function under `lru_cache` runs for real. Its cache must never come to hold a fake tensor."""
         arguments = leaves((args, kwargs))
+        if id(fn) in self._machine.created:  # its cache does not outlive the call
+            return self._machine.call(fn.__wrapped__, *args, **kwargs)
         if any(isinstance(x, torch.Tensor) or holds_fakes(x, self._guards) for x in arguments):
             self._guards.adopt(fn.__wrapped__, fn.__name__)
             return self._machine.call(fn.__wrapped__, *args, **kwargs)
