@@ -72,8 +72,9 @@ def without_grad(a):
 
 def overwritten(a, b):
     result = a * 0.5
+    row = result[0]
     result[1:] *= b[1:].tanh()
-    return result.relu_()
+    return result.relu_() + (row > 0) * row
 
 
 # Every tensor is 4 x 4. Each statement makes {y}, and some make {z} too.

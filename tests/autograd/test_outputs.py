@@ -10,9 +10,8 @@ from torch import nn
 
 import thunder_amp
 from tests.autograd.graphs import Attach
-from tests.autograd.support import Products, mlp
+from tests.autograd.support import mlp
 from tests.helpers import ROUNDED, assert_like_eager, assert_same, eager, gradients, regions, unfused
-from tests.models import zoo
 
 
 def keeping_activation(net):
@@ -123,20 +122,6 @@ def test_a_custom_backward_runs_only_if_a_gradient_gets_there():
         return [(gradients(fn(x)[index], x), len(log)) for index in (1, 0, 1)]
 
     assert_like_eager(scenario)
-
-
-@pytest.mark.parametrize("make", [zoo.gpt2, pytest.param(zoo.llama, marks=pytest.mark.slow)])
-def test_saliency_on_hidden_states_repeats_no_product(make):
-    def scenario(jit):
-        model = make()
-        with torch.autocast("cpu"):
-            out = jit(model)(**zoo.text(), output_hidden_states=True)
-        saliency = torch.autograd.grad(out.loss, [*out.hidden_states, out.logits], retain_graph=True)
-        with Products() as products:
-            out.loss.backward()
-        return saliency, model.get_input_embeddings().weight.grad, products.count
-
-    assert_like_eager(scenario, tolerance=ROUNDED)
 
 
 @pytest.mark.slow

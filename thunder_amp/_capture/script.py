@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from thunder_amp._capture.backward import flat
-from thunder_amp._capture.tensors.history import Edge
+from thunder_amp._capture.tensors.history import Edge, Origin, View
 from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
@@ -68,29 +68,32 @@ class Script:
 class _Writer:
     def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any]) -> None:
         self.recorder, self.history = recorder, recorder.history
-        self.input_leaves = {id(x.fake) for x in recorder.fakes.inputs.values()}
+        self.inputs = {id(x.fake) for x in recorder.fakes.inputs.values() if x.edge is not None}
         tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
         self.output_edges = {(x.grad_fn, x.output_nr): index for index, x in tensors if not x.is_leaf}
         self.output_leaves = {id(x): index for index, x in tensors if x.is_leaf and not x._is_view()}
         functions = [x for x in nodes if isinstance(x, BackwardCFunction) and class_of(x) is not OpaqueFunction]
         self.functions = {node: n for n, node in enumerate(sorted(functions, key=number_of))}
-        self.names = {}
+        self.names: dict[Any, Value] = {}
         if functions:  # what no op has used is known by its last name
-            self.names = {_origin(fake): value for fake, value in recorder.named_fakes()}
+            self.names = {_edge(fake): value for fake, value in recorder.named_fakes()}
             inputs = recorder.fakes.inputs.values()
             self.names.update({(x.edge.node, x.edge.output_nr): x.value for x in inputs if x.edge})
             self.names.update(self.history.names)
 
-    def link(self, value: Value, origin: Edge | torch.Tensor | None) -> Link:
+    def link(self, value: Value, origin: Origin) -> Link:
+        if isinstance(origin, View):
+            if origin.fake._version != origin.version:  # then it was no output yet, and no Function's result
+                return Link(value, attached=True)
+            origin = _edge(origin.fake) or origin.fake
         if isinstance(origin, tuple):
             function = (self.functions[origin[0]], origin[1]) if origin[0] in self.functions else None
             return Link(value, True, function, self.output_edges.get(origin))
         output = self.output_leaves.get(id(origin))
-        return Link(value, output is not None or id(origin) in self.input_leaves, output=output)
+        return Link(value, output is not None or id(origin) in self.inputs, output=output)
 
     def link_to(self, fake: torch.Tensor) -> Link:
-        origin = _origin(fake)
-        return self.link(self.recorder.name_of(fake), fake if origin is None and fake.requires_grad else origin)
+        return self.link(self.recorder.name_of(fake), _edge(fake) or fake)
 
     def op_step(self, op: Op) -> OpStep:
         values = [x for x in op.inputs if isinstance(x, Value)]
@@ -112,9 +115,11 @@ class _Writer:
         return tree_map(stand_in, state) if any(isinstance(x, computed) for x in items) else state
 
     def _input(self, edge: Edge) -> Link:
-        if edge not in self.names:  # a leaf that the function made
-            return self.link_to(edge[0].variable)
-        return self.link(self.names[edge], edge)
+        if edge in self.names:
+            return self.link(self.names[edge], edge)
+        if not hasattr(edge[0], "variable"):
+            raise UnsupportedError("a custom Function whose argument is a view that is overwritten later")
+        return self.link_to(edge[0].variable)  # a leaf that the function made
 
     def function_step(self, node: Any, number: int) -> FunctionStep:
         function = getattr(class_of(node), "original", class_of(node))
@@ -150,7 +155,7 @@ class _Writer:
         return steps
 
 
-def _origin(fake: torch.Tensor) -> Any:
+def _edge(fake: torch.Tensor) -> Edge | None:
     try:
         return None if fake.is_leaf else (fake.grad_fn, fake.output_nr)
     except RuntimeError:  # a view that autograd forbids to use, as its base has changed

@@ -15,12 +15,22 @@ Edge = tuple[Any, int]  # an autograd node, and which of its results a tensor is
 
 
 @dataclass(frozen=True)
+class View:
+    """Asking a view for its node can make a new one, which must not happen below autograd. So it is asked later."""
+
+    fake: torch.Tensor
+    version: int
+
+
+Origin = Edge | View | torch.Tensor | None  # the tensor itself for a leaf, and None if it needs no gradient
+
+
+@dataclass(frozen=True)
 class Use:
     """One op, as autograd saw it."""
 
     grad_enabled: bool
-    # For each tensor argument: its edge, the tensor itself if it is a leaf, or None if it needs no gradient.
-    origins: list[Edge | torch.Tensor | None]
+    origins: list[Origin]  # of its tensor arguments
 
 
 @dataclass
@@ -58,11 +68,10 @@ class History:
 
     def note(self, op: Op, arguments: Any) -> None:
         """`arguments` are the fakes that `op` was called with."""
-        grad_enabled = torch.is_grad_enabled()
         fakes = [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
         values = [x for x in op.inputs if isinstance(x, Value)]
-        origins = [self._origin(fake, value, grad_enabled) for fake, value in zip(fakes, values, strict=False)]
-        self.uses[op] = Use(grad_enabled, origins)
+        origins = [self._origin(fake, value) for fake, value in zip(fakes, values, strict=False)]
+        self.uses[op] = Use(torch.is_grad_enabled(), origins)
 
     def check_seals(self, roots: list[torch.Tensor], nodes: set[Any]) -> None:
         """`nodes` is the graph of the function's outputs, `roots`."""
@@ -71,14 +80,13 @@ class History:
             if sealed.is_broken_by([*inward, *((x.grad_fn, x.output_nr) for x in roots)]):
                 raise UnsupportedError("A tensor leaves a reentrant checkpoint other than as one of its results.")
 
-    def _origin(self, fake: torch.Tensor, value: Value, grad_enabled: bool) -> Edge | torch.Tensor | None:
+    def _origin(self, fake: torch.Tensor, value: Value) -> Origin:
         if not fake.requires_grad:
             return None
+        if fake._is_view():
+            return View(fake, fake._version)
         if fake.is_leaf:
             return fake
-        # Asking a view for its node can make one, or raise. With grad mode on, autograd has already asked.
-        if fake._is_view() and not grad_enabled:
-            return None, 0
         edge = fake.grad_fn, fake.output_nr
         self.names.setdefault(edge, value)
         return edge
