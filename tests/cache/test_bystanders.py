@@ -1,12 +1,15 @@
 """The torch calls that the cache wraps still work for code that has nothing to do with it."""
 
+import threading
+import time
+
 import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from tests.cache.support import assert_same
-from thunder_amp._cache import CachedCasts, Request
+from thunder_amp._cache import CachedCasts, Request, cache_info
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +66,57 @@ def test_a_compiled_optimizer_step(weight):
 def test_a_closures_loss_is_returned(weight, by_name):
     optimizer = torch.optim.SGD([weight])
     assert (optimizer.step(closure=lambda: 7) if by_name else optimizer.step(lambda: 7)) == 7
+
+
+class Search(torch.optim.Optimizer):
+    def step(self, model):
+        return model
+
+
+def test_an_argument_that_is_no_closure_arrives_as_it_is(weight):
+    model = nn.Linear(2, 2)
+    assert Search([weight], {}).step(model) is model
+
+
+def test_an_optimizer_of_other_weights_is_left_alone_until_it_gets_a_cached_one(weight):
+    class Returning(torch.optim.Optimizer):
+        def step(self, closure):
+            return closure
+
+    other = nn.Parameter(torch.ones(4))
+    optimizers = [Returning([parameter], {}) for parameter in (other, nn.Parameter(torch.ones(4)))]
+    assert all(optimizer.step(print) is print for optimizer in optimizers)
+    optimizers[1].add_param_group({"params": [weight]})
+    assert optimizers[1].step(print) is not print
+    CachedCasts([Request("other", torch.bfloat16)], "auto")(other)
+    assert optimizers[0].step(print) is not print
+
+
+def keep_writing(tensor, started, stop):
+    started.set()
+    while not stop:
+        tensor.mul_(1.0)
+
+
+def keep_sleeping(tensor, started, stop):
+    started.set()
+    while not stop:
+        time.sleep(0.5)
+
+
+@pytest.mark.parametrize("job", [keep_writing, keep_sleeping])
+def test_a_weight_is_not_marked_while_another_thread_may_write_to_it(job):
+    shared, started, stop = nn.Parameter(torch.ones(4), requires_grad=False), threading.Event(), []
+    casts = CachedCasts([Request("shared", torch.bfloat16)], "auto")
+    other = threading.Thread(target=job, args=(shared, started, stop))
+    other.start()
+    try:
+        started.wait()
+        time.sleep(0.1)
+        assert casts(shared)[0].sum() == 4
+        assert ("another thread" in cache_info().not_kept.get("shared", "")) == (job is keep_writing)
+    finally:
+        stop.append(True)
+        other.join()
+    casts(shared)
+    assert "shared" not in cache_info().not_kept

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import blind_spots, contents, optimizers, region, streams, watch
+from . import blind_spots, contents, optimizers, region, streams, threads, watch
 from .casting import cast_together, ordinary_tensors
 from .lock import DeferringLock
 from .records import Copy, Form, Geometry, Record, Shortcuts, WeightEntry, geometry_of
@@ -16,6 +16,7 @@ from .request import Lifetime, Request
 
 _FOREIGN = "writes to its memory cannot be seen (shared, pinned, a mapped file or another library's)"
 _NUMPY = "writes to its memory cannot be seen (NumPy may hold a view of it)"
+_THREADS = "another thread was running torch code, and might have written to it while it was marked"
 _CAPTURED = "a CUDA graph may write to it"
 _REGION = 'weight_cache="region"'
 _BATCH = "it is not an nn.Parameter, so it is taken for a batch"
@@ -137,7 +138,7 @@ class Store:
         if record is not None and record.storage() is storage:
             return record
         if record is None:
-            optimizers.on_step(self._on_optimizer_step)
+            optimizers.on_step(self._on_optimizer_step, self._has_record).forget_bystanders()
             blind_spots.guard_storages(self._on_write)
         else:  # of a dead storage whose callback is still queued
             self._expire_all(record)
@@ -171,6 +172,8 @@ class Store:
         record.marked = False
         if exported:
             return _FOREIGN if storage.is_shared() else _NUMPY
+        if threads.others_may_write():
+            return _THREADS
         record.marked = watch.mark(weight)
         record.foreign = not record.marked
         return _FOREIGN if record.foreign else None
@@ -263,6 +266,9 @@ class Store:
     def _known(self, storage: UntypedStorage | None) -> Record | None:
         record = self._records.get(id(storage))
         return record if record is not None and record.storage() is storage else None
+
+    def _has_record(self, weight: Tensor) -> bool:
+        return self._known(watch.plain_storage(weight)) is not None
 
     def _revoke_shortcuts(self, entry: WeightEntry) -> None:
         while entry.shortcuts:

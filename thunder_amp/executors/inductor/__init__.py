@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from thunder_amp._fusion.backend import Kernel
 from thunder_amp._fusion.fusible import PRODUCTS
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.graphs import record_graph
 from thunder_amp._torch.tracing import TracingContext, tracing_context
 from thunder_amp.executors.inductor import _support
+from thunder_amp.executors.inductor._lowerings import lowered
 
 aten = torch.ops.aten
 
@@ -76,7 +77,7 @@ class Inductor:
         with config.patch(_SETTINGS):
             with fake_mode:
                 table = {**select_decomp_table(), **dict.fromkeys(PRODUCTS, _product_as_sums)}
-                decomposed = make_fx(_with_dtypes(graph, expected), decomposition_table=table)(*inputs)
+                decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
             output = decomposed.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(expected)))
             output.meta["original_output_strides"] = [x.stride() for x in expected]
@@ -91,4 +92,4 @@ def _with_dtypes(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) 
     def conform(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return result.to(like.dtype)
 
-    return lambda *args: tuple(map(conform, graph(*args), expected))
+    return lambda *args: tuple(map(conform, lowered(graph)(*args), expected))

@@ -11,8 +11,20 @@ from thunder_amp._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 
-# Eager raises when these divide an integer by zero; a kernel would crash.
-_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+# The pointwise ops that tests/operators/test_sweep.py finds right at tiny, huge and special values. Among those that
+# it does not: remainders, rounded divisions, `lerp`, `logit`, `acosh` and `erfinv`.
+_POINTWISE_NAMES = """
+    add sub rsub mul div neg abs sign sgn reciprocal addcmul addcdiv pow sqrt rsqrt hypot
+    exp exp2 expm1 log log2 log10 log1p logaddexp xlogy erf erfc lgamma
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh atanh deg2rad rad2deg
+    ceil floor round trunc frac clamp clamp_min clamp_max maximum minimum fmax fmin nan_to_num
+    eq ne lt le gt ge isnan isinf isneginf isposinf logical_and logical_or logical_xor logical_not
+    bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift __lshift__ __rshift__
+    relu leaky_relu elu celu hardtanh hardsigmoid hardswish sigmoid silu gelu mish softplus threshold
+    leaky_relu_backward sigmoid_backward silu_backward gelu_backward tanh_backward threshold_backward
+    where masked_fill native_dropout_backward
+"""
+POINTWISE = {getattr(aten, name) for name in _POINTWISE_NAMES.split()}
 _LAYER_NORM = {aten.native_layer_norm, aten.native_layer_norm_backward}
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
@@ -28,6 +40,14 @@ def _is_faster_generated(a: torch.Tensor, b: torch.Tensor) -> bool:
     return len(a) <= _MOST_ROWS and b.stride(0) == 1 and (is_small or not has_native_products(a.dtype))
 
 
+def _is_wrong_with_these_numbers(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if op in (aten.add.Scalar, aten.sub.Scalar, aten.rsub.Scalar):
+        return len(args) > 2  # an alpha
+    if op is aten.threshold_backward.default:
+        return bool(args[2] != 0)  # Inductor rounds the threshold to the input's dtype
+    return op is aten.round.decimals or kwargs.get("rounding_mode") is not None
+
+
 def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     from torch._inductor import decomposition, lowering
 
@@ -35,7 +55,7 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
     named = {x for x in leaves((args, kwargs)) if isinstance(x, torch.dtype)}
     if not (dtypes | named) <= _DTYPES or op is aten.view.dtype or any(isinstance(x, complex) for x in leaves(args)):
         return False
-    if op.overloadpacket in _DIVISIONS and not any(dtype.is_floating_point for dtype in dtypes):
+    if _is_wrong_with_these_numbers(op, args, kwargs):
         return False
     if op.overloadpacket in _LAYER_NORM and args[0].is_cpu and len(dtypes) > 1:
         return False  # the decomposition rounds the statistics to the input's dtype, and torch's kernel does not
@@ -44,4 +64,4 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
     if op.overloadpacket in FUSIBLE:
         return True
     generated = op in decomposition.select_decomp_table() or (op in lowering.lowerings and op not in lowering.fallbacks)
-    return torch.Tag.pointwise in op.tags and generated
+    return op.overloadpacket in POINTWISE and generated

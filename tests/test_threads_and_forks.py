@@ -1,0 +1,46 @@
+"""What other threads and forked processes see of a compilation."""
+
+import multiprocessing
+import threading
+import time
+
+import torch
+
+import thunder_amp
+from tests.helpers import unfused
+from thunder_amp._compiling import compiling
+from thunder_amp._fusion.region import Body
+
+
+def test_a_process_that_is_forked_during_a_compilation_can_compile():
+    started = threading.Event()
+
+    def compile_slowly():
+        with compiling("a long one"):
+            started.set()
+            time.sleep(0.3)
+
+    other = threading.Thread(target=compile_slowly)
+    other.start()
+    started.wait()
+    child = multiprocessing.get_context("fork").Process(target=unfused(torch.sin), args=(torch.ones(2),), daemon=True)
+    child.start()
+    child.join(60)
+    other.join()
+    assert child.exitcode == 0
+
+
+def test_torch_compile_runs_in_another_thread_while_a_region_is_recorded(monkeypatch):
+    unrelated, x, results = torch.compile(torch.nn.ReLU(), backend="eager"), torch.ones(2), []
+    unrelated(x)
+    run = Body.run
+
+    def run_beside_another_thread(*args):
+        other = threading.Thread(target=lambda: results.append(unrelated(x).tolist()))
+        other.start()
+        other.join()
+        return run(*args)
+
+    monkeypatch.setattr(Body, "run", run_beside_another_thread)
+    thunder_amp.jit(lambda x: x.sin() * 0.1234 + 1)(x)
+    assert results == [[1, 1]]

@@ -1,0 +1,49 @@
+"""Whether another thread may be writing to a tensor at this moment.
+
+Torch does not mark a storage atomically: a write that meets the marking moves the storage, and frees the old memory
+under whoever still reads it. No lock covers that, so the cache does not mark while another thread works with torch.
+"""
+
+import dis
+import functools
+import sys
+import threading
+import traceback
+from types import CodeType, FrameType, ModuleType
+
+_TORCH_NAMES = ("torch", "nn", "Tensor")
+_WAITS = frozenset({"sleep", "input", "acquire", "wait", "recv", "accept"})
+
+
+def others_may_write() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return any(map(_may_write, frames.values()))
+
+
+def _may_write(innermost: FrameType) -> bool:
+    """A thread that waits, runs code that knows nothing of torch, or is in a compiled call is taken not to."""
+    stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+    if any(frame.f_globals.get("__name__", "").startswith("thunder_amp.") for frame in stack):
+        return False
+    if any(frame.f_code is threading.Thread.start.__code__ for frame in stack):
+        return True  # nothing is known yet of the thread that it starts
+    if innermost.f_lineno in _waiting_lines(innermost.f_code):
+        return False
+    is_starting = all(frame.f_globals is vars(threading) for frame in stack)
+    return is_starting or any(_is_torchs(innermost.f_globals.get(name)) for name in _TORCH_NAMES)
+
+
+def _is_torchs(value: object) -> bool:
+    module = value.__name__ if isinstance(value, ModuleType) else value.__module__ if isinstance(value, type) else ""
+    return module.partition(".")[0] == "torch"
+
+
+@functools.lru_cache(maxsize=256)
+def _waiting_lines(code: CodeType) -> frozenset[int | None]:
+    starts, line, lines = dict(dis.findlinestarts(code)), None, set()
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset, line)
+        if instruction.opcode in dis.hasname and instruction.argval in _WAITS:
+            lines.add(line)
+    return frozenset(lines)

@@ -1,0 +1,73 @@
+"""Formulas for the ops whose own code in Inductor is far from eager's at some values.
+
+They replace a region's own ops only. Inside another op, such as the `erf` in `gelu`, Inductor's code is good enough.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+# Taylor's series of erf(x) / x in the square of x, highest power first. It has float32's accuracy up to the bound.
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in reversed(range(6))]
+_ERF_BOUND = 0.5
+
+
+def _erf(x: Tensor) -> Tensor:
+    """The CPU's vector code is accurate to 1e-7 of one, not of the result."""
+    if not x.is_cpu or x.dtype is torch.float64:
+        return x.erf()
+    square, series = x * x, torch.full_like(x, _ERF_SERIES[0])
+    for coefficient in _ERF_SERIES[1:]:
+        series = series * square + coefficient
+    return torch.where(x.abs() < _ERF_BOUND, x * series, x.erf())
+
+
+def _expm1(x: Tensor) -> Tensor:
+    """The CPU's vector code is `exp(x) - 1`."""
+    return (x / 2).tanh() * (x.exp() + 1) if x.is_cpu else x.expm1()
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return torch.where(x > 0, x * scale, _expm1(x * input_scale) * (alpha * scale))
+
+
+def _addcmul(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
+    from torch._inductor.inductor_prims import fma
+
+    return fma(value * a, b, x)
+
+
+_FORMULAS: dict[Any, Callable[..., Tensor]] = {
+    aten.erf.default: _erf,
+    aten.expm1.default: _expm1,
+    aten.elu.default: _elu,
+    aten.celu.default: lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    aten.atanh.default: lambda x: (x.log1p() - (-x).log1p()) / 2,
+    aten.pow.Tensor_Scalar: lambda x, exponent: x.rsqrt() if exponent == -0.5 else x**exponent,
+    # In eager's order, so that they overflow where eager does.
+    aten.addcmul.default: _addcmul,
+    aten.addcdiv.default: lambda x, a, b, value=1: x + value * a / b,
+    aten.sigmoid_backward.default: lambda grad, y: grad * (1 - y) * y,
+}
+
+
+class _Lowering(torch.fx.Interpreter):
+    def run_node(self, node: torch.fx.Node) -> Any:
+        formula = _FORMULAS.get(node.target)
+        if formula is None or not node.meta["val"].is_floating_point():
+            return super().run_node(node)
+        # As in eager's kernels, 16-bit values are worked on in float32 and rounded once.
+        dtype = node.meta["val"].dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        return formula(*(x.to(wide) if isinstance(x, Tensor) else x for x in args), **kwargs).to(dtype)
+
+
+def lowered(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Runs the graph with these formulas in place of their ops."""
+    return _Lowering(graph).run
