@@ -15,7 +15,7 @@ import thunder_amp
 from tests.cache.support import WeightCasts, assert_same, in_region, unfused
 from tests.cache.writes import WRITES
 
-WIDTH = 72  # too large for a weight to be compared exactly, or to be covered by its sample
+WIDTH = 72  # too large for a weight to be covered by its sample
 X = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(1))
 
 
@@ -56,7 +56,7 @@ def test_a_write_to_a_module_is_seen(name, memory, module_and_compiled):
     layer.weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
     if memory == "shared":
         layer.share_memory()
-    # Shared memory is kept only as long as a region, so there the write has to come inside one.
+    # Only small weights in shared memory are kept, and only for a region, so there the write has to come inside one.
     with torch.autocast("cpu", enabled=False) if memory == "shared" else nullcontext():
         with WeightCasts([layer.weight]) as casts:
             for _ in range(3):

@@ -98,6 +98,19 @@ def test_copies_go_with_the_backward_until_accumulation_begins():
     assert [step(n) for n in (1, 1, 1, 3, 3, 3)] == [(4, 4), (4, 0), (4, 0), (8, 4), (4, 4), (4, 4)]
 
 
+def test_weights_that_change_at_every_step_are_only_cast_until_they_are_reused():
+    model, x = mlp(), torch.randn(4, 16)
+    compiled, optimizer = unfused(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        y = in_region(compiled, x)
+        assert_same(y, in_region(model, x))
+        marked = sum(map(torch._C._is_cow_tensor, model.parameters()))
+        y.sum().backward()
+        optimizer.step()
+    assert marked <= 1
+    assert [count_casts(model.parameters(), lambda: in_region(compiled, x)) for _ in range(3)] == [4, 3, 0]
+
+
 def test_a_frozen_base_keeps_its_copies_through_optimizer_steps():
     model, x = mlp(), torch.randn(4, 16)
     model[0].requires_grad_(False)
@@ -284,11 +297,11 @@ def test_out_of_memory_drops_the_cache_and_tries_again(training):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_gets_full_hits_with_one_option():
+def test_a_pretrained_model_gets_full_hits_with_no_option():
     from transformers import AutoModelForCausalLM
 
     model, tokens = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), torch.arange(4)[None]
-    compiled = unfused(model, weight_cache="always")
+    compiled = unfused(model)
     with torch.no_grad():
         expected = in_region(model, tokens).logits
         in_region(compiled, tokens)

@@ -59,7 +59,9 @@ def test_a_copy_is_what_to_gives(make, shared):
     with torch.autocast("cpu"):
         (first,), (kept,) = casts()(weight), warm(casts(), weight)
     expected = weight.detach().to(BF16)
-    assert kept is first and not kept.requires_grad and kept.stride() == expected.stride()
+    # Shared memory is compared byte for byte, which needs elements without gaps.
+    assert (kept is first) == (not shared or kept.stride() == weight.stride() or not weight.numel())
+    assert not kept.requires_grad and kept.stride() == expected.stride()
     assert_same(kept, expected)
 
 
@@ -135,18 +137,25 @@ def swap(a, b):
         lambda w: w[:, 2:4].neg_(),
         lambda w: w.mul_(2),
         lambda w: w.copy_(w.t().clone()),
-        lambda w: swap(w[0], w[128]),
+        lambda w: swap(w[0], w[64]),
         lambda w: swap(w[:, 0], w[:, 1]),
         lambda w: swap(w[0, 0], w[0, 1]),
         lambda w: swap(w.view(-1)[0], w.view(-1)[4099]),
     ],
 )
-def test_the_checksum_of_a_large_unwatchable_weight_sees(change):
-    weight, cached = parameter(256, 256).share_memory_(), casts()
+def test_the_comparison_of_a_small_unwatchable_weight_sees(change):
+    weight, cached = parameter(128, 128).share_memory_(), casts()
     with torch.autocast("cpu"):
         assert warm(cached, weight)[0] is cached(weight)[0]
         change(weight.data)
         assert_same(cached(weight)[0], weight.detach().to(BF16))
+
+
+def test_a_large_unwatchable_weight_is_cast_rather_than_compared():
+    weight, cached = parameter(256, 256).share_memory_(), casts()
+    with torch.autocast("cpu"):
+        assert warm(cached, weight)[0] is not cached(weight)[0]
+    assert cache_info().entries == 0 and "shared" in cache_info().not_kept["w0"]
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """The weight cache: one low-precision copy of a weight for each change of that weight.
 
-Depends on torch alone. It hands out detached copies; gradients are the compiled trace's business.
+Depends on torch and the kept buffers alone. It hands out detached copies; gradients are the compiled trace's business.
 """
 
+from thunder_amp._torch.storage import is_out_of_memory
+
 from .cached_casts import CachedCasts
-from .control import CacheInfo, cache_info, clear_cache, is_out_of_memory, release_memory, set_cache_limit
-from .request import Layout, Lifetime, Request
+from .control import CacheInfo, cache_info, clear_cache, release_memory, set_cache_limit
+from .request import Layout, Lifetime, Pooled, Request
 
 __all__ = [
     "CacheInfo",
     "CachedCasts",
     "Layout",
     "Lifetime",
+    "Pooled",
     "Request",
     "cache_info",
     "clear_cache",

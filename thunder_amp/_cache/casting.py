@@ -1,12 +1,13 @@
 """Making the copies, in as few kernel launches as possible."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
+from thunder_amp import _buffers
 from thunder_amp._torch.storage import copy_each
 
 BUCKET_BYTES = 256 << 20
@@ -17,12 +18,12 @@ def ordinary_tensors() -> AbstractContextManager[object]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
-def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """`weight.detach().to(dtype)` for each pair."""
+def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container[int] = ()) -> list[Tensor]:
+    """`weight.detach().to(dtype)` for each pair. Those at the `pooled` positions lie in kept buffers."""
     copies = []
     groups: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     with ordinary_tensors():
-        for weight, dtype in casts:
+        for position, (weight, dtype) in enumerate(casts):
             source = weight.detach()
             if source.is_cuda and type(source) is Tensor and source.layout is torch.strided and source.dtype != dtype:
                 # An allocation of its own is aligned for cuBLAS, and can be freed without its neighbours.
@@ -31,6 +32,8 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
                     groups[source.device, source.dtype, dtype].append((copy, source))
                 else:  # one such pair would send its whole bucket down foreach's one-by-one path
                     copy.copy_(source)
+            elif position in pooled and _fits_the_pool(source, dtype):
+                copy = _buffers.empty_like(source, dtype).copy_(source)
             else:
                 copy = source.to(dtype)
             copies.append(copy)
@@ -38,6 +41,11 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
             for bucket in _buckets(group):
                 copy_each([copy for copy, _ in bucket], [source for _, source in bucket])
     return copies
+
+
+def _fits_the_pool(source: Tensor, dtype: torch.dtype) -> bool:
+    is_plain = source.is_cpu and type(source) is Tensor and source.layout is torch.strided
+    return is_plain and source.numel() * dtype.itemsize >= _buffers.LEAST_BYTES
 
 
 def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:

@@ -16,38 +16,33 @@ from thunder_amp._torch.storage import address_of
 
 Unchanged = Callable[[Tensor], bool]
 
-EXACT_BYTES = 16384
+_EXACT_BYTES = 64 << 10
 SAMPLE_SIZE = 64
-# A prime, so that the checksum's rows and columns line up with no weight's own. Being odd also keeps the
-# sign bits of a negated row from cancelling.
-_ROW = 4099
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORDS = {1: "b", 2: "h", 4: "i", 8: "q"}
 # One array type that is long enough for any weight, because ctypes makes a class for each length.
 _Memory = ctypes.c_char * (1 << 46)
 
 
-def checksum(weight: Tensor) -> Unchanged:
-    """Covers every element: exact when small, else by the row and column sums of the bits."""
-    if weight.nbytes <= EXACT_BYTES and _is_dense(weight):
-        return _every_nth(weight, 1)
-    sums = _sums(weight)
+def can_compare(weight: Tensor) -> bool:
+    """Whether comparing all its bytes is quicker than casting it again."""
+    return weight.is_cpu and weight.nbytes <= _EXACT_BYTES and _is_dense(weight)
 
-    def unchanged(weight: Tensor) -> bool:
-        with no_dispatch_modes():
-            return all(map(torch.equal, sums, _sums(weight)))
 
-    return unchanged
+def whole(weight: Tensor) -> Unchanged:
+    """Covers every element. The weight must be one that `can_compare` allows."""
+    return _every_nth(weight, 1)
 
 
 def sample(weight: Tensor) -> Unchanged:
     """Covers at least SAMPLE_SIZE evenly spread elements, in about a microsecond."""
-    if not _is_dense(weight):
-        return checksum(weight)
     step = max(weight.numel() // SAMPLE_SIZE, 1)
     while step > 1 and math.gcd(step, weight.numel()) > 1:  # or all could fall in one column
         step -= 1
-    return _every_nth(weight, step)
+    if _is_dense(weight):
+        return _every_nth(weight, step)
+    noted = _gathered(weight, step)
+    return lambda weight: _gathered(weight, step) == noted
 
 
 def _every_nth(weight: Tensor, step: int) -> Unchanged:
@@ -59,15 +54,10 @@ def _every_nth(weight: Tensor, step: int) -> Unchanged:
     return lambda weight: address_of(weight) == address and words.tobytes() == noted
 
 
-def _sums(weight: Tensor) -> tuple[Tensor, ...]:
+def _gathered(weight: Tensor, step: int) -> list[int]:
     with no_dispatch_modes():
-        weight = weight.detach()
-        flat = weight.as_strided((weight.numel(),), (1,)) if _is_dense(weight) else weight.reshape(-1)
-        bits = flat.view(_INTEGERS[weight.element_size()])
-        whole = len(bits) - len(bits) % _ROW
-        grid = bits[:whole].view(whole // _ROW, _ROW)
-        # Summing in the same width wraps around, and needs no widened temporary.
-        return grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype), bits[whole:].clone()
+        bits = weight.detach().view(_INTEGERS[weight.element_size()])
+        return bits.take(torch.arange(0, weight.numel(), step, device="cpu")).tolist()
 
 
 def _is_dense(weight: Tensor) -> bool:

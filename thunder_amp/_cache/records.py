@@ -1,5 +1,6 @@
 """What the store knows: a record for each storage, an entry for each weight in it, and the entry's copies."""
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -56,13 +57,14 @@ class WeightEntry:
     # versions apart, hence one for each id. No versions means no evidence.
     versions: dict[int, int | None] = field(default_factory=dict)
     sample: Unchanged | None = None
-    checksum: Unchanged | None = None
+    whole: Unchanged | None = None
     lasting: bool = False  # beyond the region
 
     # Whether a copy is worth holding through a backward, judged by the weight's previous value.
     saw_backward: bool = False
     used_after_backward: bool = False
     expendable: bool = False
+    used_again: bool = False  # this value, at any time
 
 
 @dataclass(eq=False, slots=True)
@@ -74,3 +76,4 @@ class Record:
     marked: bool = False
     foreign: bool = False  # marking has failed
     captured: bool = False  # a CUDA graph may write to it
+    unmovable_with: float = math.inf  # so many holders, when it last could not be moved out of a file

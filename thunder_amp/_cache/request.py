@@ -1,5 +1,6 @@
 """What a compiled trace may ask of the cache."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,6 +9,14 @@ import torch
 from torch import Tensor
 
 Lifetime = Literal["auto", "region", "always"]
+
+
+class Pooled(enum.Enum):
+    """Which copies live so briefly that they are made in the kept buffers."""
+
+    NONE = enum.auto()
+    UNKEPT = enum.auto()  # those that serve one call
+    TRAINABLE = enum.auto()  # those too, and all that the next optimizer step will outdate
 
 
 @dataclass(frozen=True)

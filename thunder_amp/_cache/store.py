@@ -8,11 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import blind_spots, contents, optimizers, region, streams, threads, watch
+from thunder_amp._buffers import BUDGET
+from thunder_amp._torch.storage import holders_of
+
+from . import blind_spots, contents, mapped, optimizers, region, streams, threads, watch
 from .casting import cast_together, ordinary_tensors
 from .lock import DeferringLock
 from .records import Copy, Form, Geometry, Record, Shortcuts, WeightEntry, geometry_of
-from .request import Lifetime, Request
+from .request import Lifetime, Pooled, Request
 
 _FOREIGN = "writes to its memory cannot be seen (shared, pinned, a mapped file or another library's)"
 _NUMPY = "writes to its memory cannot be seen (NumPy may hold a view of it)"
@@ -32,8 +35,6 @@ class Store:
         self.shortcuts: defaultdict[object, Shortcuts] = defaultdict(dict)  # by (dtype, layout, lifetime)
         self.hits = 0
         self.misses = 0
-        self.nbytes = 0
-        self.limit: int | None = None
         self.holds_cuda = False
         self.unusual: dict[str, str] = {}  # reasons for the weights that have no entry
         self._records: dict[int, Record] = {}  # by the storage's id
@@ -46,7 +47,9 @@ class Store:
 
     # Serving
 
-    def fetch(self, wanted: Sequence[tuple[Tensor, Request]], lifetime: Lifetime, has_parameters: bool) -> list[Tensor]:
+    def fetch(
+        self, wanted: Sequence[tuple[Tensor, Request]], lifetime: Lifetime, has_parameters: bool, pooled: Pooled
+    ) -> list[Tensor]:
         """The copies for which there was no valid shortcut.
 
         In a call that has parameters, a bare leaf is a batch or a checkpoint's input rather than a weight.
@@ -57,6 +60,7 @@ class Store:
         # The positions that wait for each cast. Two requests for one weight and dtype share it.
         waiting: dict[tuple[WeightEntry | int, torch.dtype], list[int]] = {}
         with self.lock:
+            self._move_mapped([weight for weight, _ in wanted if isinstance(weight, torch.nn.Parameter)])
             for position, (weight, request) in enumerate(wanted):
                 is_batch = has_parameters and not isinstance(weight, torch.nn.Parameter)
                 entry = self._valid_entry(weight, request, lifetime, is_batch, in_region, capturing)
@@ -65,7 +69,13 @@ class Store:
                     waiting.setdefault((entry or id(weight), request.dtype), []).append(position)
                 else:
                     results[position] = found
-            made = cast_together([(wanted[positions[0]][0], dtype) for (_, dtype), positions in waiting.items()])
+            casts = [(wanted[positions[0]][0], dtype) for (_, dtype), positions in waiting.items()]
+            brief = {
+                index
+                for index, ((owner, _), (weight, _)) in enumerate(zip(waiting, casts, strict=True))
+                if not isinstance(owner, WeightEntry) or (pooled is Pooled.TRAINABLE and weight.requires_grad)
+            }
+            made = cast_together(casts, () if pooled is Pooled.NONE else brief)
             for ((owner, dtype), positions), tensor in zip(waiting.items(), made, strict=True):
                 results.update(dict.fromkeys(positions, tensor))
                 # Under a fake tensor mode, the cast of a real weight is not real.
@@ -79,6 +89,20 @@ class Store:
             if self._regional and in_region:
                 self._region_end.arm()
         return [results[position] for position in range(len(wanted))]
+
+    def _move_mapped(self, weights: Sequence[Tensor]) -> None:
+        candidates = []
+        for weight in weights:
+            storage = watch.plain_storage(weight) if weight.is_cpu else None
+            if storage is None or storage.resizable() or watch.is_marked(weight):
+                continue
+            # Looking is slow, so it is repeated only when a holder that may have been in the way is gone.
+            record, holders = self._record(storage), holders_of(storage)
+            if holders < record.unmovable_with and not threads.others_may_write():
+                record.unmovable_with, record.foreign = holders, False
+                candidates.append(weight)
+        if candidates:
+            mapped.move_out_of_files(candidates)
 
     def _valid_entry(
         self, weight: Tensor, request: Request, lifetime: Lifetime, is_batch: bool, in_region: bool, capturing: bool
@@ -104,20 +128,20 @@ class Store:
         obstacle = self._watch(record, storage, weight)
         # Why the copy must go with the region, if it must.
         passing = _BATCH if is_batch else {"region": _REGION, "auto": obstacle, "always": None}[lifetime]
-        needs_checksum = obstacle is not None and lifetime != "always"
-        # Checking contents on a GPU would make the host wait, which costs more than casting again.
-        if (passing and not in_region) or (needs_checksum and weight.is_cuda):
+        must_compare = obstacle is not None and lifetime != "always"
+        if (passing and not in_region) or (must_compare and not contents.can_compare(weight)):
             entry.not_kept = passing
             return None
 
-        if self._is_current(entry, weight, needs_checksum):
+        if self._is_current(entry, weight, must_compare):
+            entry.used_again = True
             if entry.saw_backward:
                 entry.used_after_backward, entry.expendable = True, False
         else:
             self._expire(entry)
             entry.versions[id(weight)] = watch.version_of(weight)
-            if needs_checksum:
-                entry.checksum = contents.checksum(weight)
+            if must_compare:
+                entry.whole = contents.whole(weight)
             # Another holder may be a DLPack export, which writes past the mark.
             if weight.is_cpu and (obstacle or watch.has_other_holders(storage)):
                 entry.sample = contents.sample(weight)
@@ -178,14 +202,14 @@ class Store:
         record.foreign = not record.marked
         return _FOREIGN if record.foreign else None
 
-    def _is_current(self, entry: WeightEntry, weight: Tensor, needs_checksum: bool) -> bool:
+    def _is_current(self, entry: WeightEntry, weight: Tensor, must_compare: bool) -> bool:
         if not entry.versions:
             return False
         version = watch.version_of(weight)
         if entry.versions.setdefault(id(weight), version) != version:
             return False
-        if needs_checksum:
-            return entry.checksum is not None and entry.checksum(weight)
+        if must_compare:
+            return entry.whole is not None and entry.whole(weight)
         return entry.sample is None or entry.sample(weight)
 
     def _reuse(self, entry: WeightEntry, weight: Tensor, request: Request, lifetime: Lifetime) -> Tensor | None:
@@ -203,14 +227,14 @@ class Store:
                     copy = streams.new_copy(request.layout.arrange(copy.tensor), copy.nbytes)
                 if replaces:
                     self._revoke_shortcuts(entry)
-                    self.nbytes -= entry.copies.pop(plain).nbytes
+                    BUDGET.copies -= entry.copies.pop(plain).nbytes
                 self._keep(entry, form, copy)
 
         record = self._records[id(weight.untyped_storage())]
         if weight.is_cuda:
             test: contents.Unchanged | None = streams.adopt(copy)
         else:
-            test = entry.sample if record.marked or lifetime == "always" else entry.checksum
+            test = entry.sample if record.marked or lifetime == "always" else entry.whole
         table, key = (*form, lifetime), id(weight)
         entry.shortcuts.add((table, key))
         self.shortcuts[table][key] = (
@@ -225,33 +249,47 @@ class Store:
 
     def _has_room(self, nbytes: int) -> bool:
         # A model uses its weights in a cycle, so evicting the oldest would evict each just before its turn.
-        return self.limit is None or self.nbytes + nbytes <= self.limit
+        return nbytes <= BUDGET.room
 
     def _keep(self, entry: WeightEntry, form: Form, copy: Copy) -> None:
         if entry.versions:  # else it expired while it waited for the cast
             entry.copies[form] = copy
-            self.nbytes += copy.nbytes
+            BUDGET.copies += copy.nbytes
 
     # Letting go
 
-    def before_backward(self, weights: Sequence[Tensor]) -> None:
-        """Leave a copy to the backward alone, which frees it as eager does, unless it is likely to be reused."""
+    def before_backward(self, weights: Sequence[Tensor]) -> list[int]:
+        """Leave a copy to the backward alone, which frees it as eager does, unless it is likely to be reused.
+
+        Returns the positions of the weights that gain nothing from the cache: each of their values is used once.
+        """
+        used_once = []
         with self.lock:
-            for weight in weights:
-                record = self._known(watch.plain_storage(weight)) if weight.requires_grad else None
-                entry = record and record.entries.get(geometry_of(weight))
+            for position, weight in enumerate(weights):
+                entry = self._entry_of(weight) if weight.requires_grad else None
                 if entry and not entry.saw_backward:
                     entry.saw_backward = True
                     # Without a shortcut the next use comes through `fetch`, which takes note of it.
                     self._revoke_shortcuts(entry)
                     if entry.expendable:
                         self._drop_copies(entry)
+                        used_once += [] if entry.used_again else [position]
+        return used_once
+
+    def is_used_once(self, weight: Tensor) -> bool:
+        """Whether its last value was not needed after its backward, and this one has been asked for once."""
+        entry = self._entry_of(weight)
+        return entry is not None and entry.expendable and not entry.used_again
+
+    def expect_reuse(self, weights: Sequence[Tensor]) -> None:
+        for entry in filter(None, map(self._entry_of, weights)):
+            entry.expendable = False
 
     def shrink_to(self, nbytes: int) -> None:
         """Drop the latest weights' copies until the rest fit."""
         with self.lock:
             for entry in reversed(list(self.entries())):
-                if self.nbytes > nbytes:
+                if BUDGET.copies > nbytes:
                     self._drop_copies(entry)
 
     def clear(self) -> None:
@@ -267,6 +305,10 @@ class Store:
         record = self._records.get(id(storage))
         return record if record is not None and record.storage() is storage else None
 
+    def _entry_of(self, weight: Tensor) -> WeightEntry | None:
+        record = self._known(watch.plain_storage(weight))
+        return None if record is None else record.entries.get(geometry_of(weight))
+
     def _has_record(self, weight: Tensor) -> bool:
         return self._known(watch.plain_storage(weight)) is not None
 
@@ -278,7 +320,7 @@ class Store:
     def _drop_copies(self, entry: WeightEntry) -> None:
         self._revoke_shortcuts(entry)
         while entry.copies:
-            self.nbytes -= entry.copies.popitem()[1].nbytes
+            BUDGET.copies -= entry.copies.popitem()[1].nbytes
 
     def _expire(self, entry: WeightEntry) -> None:
         """The weight's value has changed, or can no longer be vouched for."""
@@ -287,8 +329,8 @@ class Store:
         self._drop_copies(entry)
         if entry.saw_backward:
             entry.expendable = not entry.used_after_backward
-        entry.saw_backward = entry.used_after_backward = entry.lasting = False
-        entry.sample = entry.checksum = None
+        entry.saw_backward = entry.used_after_backward = entry.used_again = entry.lasting = False
+        entry.sample = entry.whole = None
         entry.versions.clear()
         self._regional.discard(entry)
 

@@ -1,1 +1,25 @@
 """Kernels for the CPU, and the passes that choose them. The Inductor backend brings these."""
+
+from thunder_amp._cpu.attention import choose_attention
+from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
+from thunder_amp._cpu.convolution import drop_unread_results, pack_filters, use_channels_last
+from thunder_amp._cpu.dropout import draw_masks
+from thunder_amp._cpu.embedding import add_embedding_rows
+from thunder_amp._cpu.pixels import multiply_pixels
+from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
+from thunder_amp._transforms.passes import BackendPasses, on_each
+
+__all__ = ["PASSES"]
+
+PASSES = BackendPasses(
+    before_cache=[
+        on_each(draw_masks),
+        on_each(add_embedding_rows),
+        use_channels_last,
+        on_each(multiply_pixels),
+        drop_unread_results,
+    ],
+    after_cache=[arrange_weights, pack_filters, reserve_buffers],
+    after_fusion=[choose_products, choose_attention, use_buffers],
+    is_slow=takes_long,
+)

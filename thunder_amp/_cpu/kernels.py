@@ -5,21 +5,21 @@ import functools
 import torch
 from torch import Tensor
 
+from thunder_amp import _buffers
 from thunder_amp._cache import Layout
+from thunder_amp._torch import onednn
 
 # Float32 elements in one operand of a block. The temporaries of a block then fit a core's share of the cache.
 _BLOCK = 1 << 17
 # Below this many multiplications a product's time is all overhead.
 LEAST_WORK = 1 << 15
+TALL_BLOCK = 2048
 
 
 @functools.cache
 def has_native_products(dtype: torch.dtype) -> bool:
     """Whether oneDNN multiplies this dtype on this CPU. If not, torch uses loops that are 5 to 70 times slower."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    ops = torch.ops.mkldnn
-    return bool(ops._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else ops._is_mkldnn_fp16_supported())
+    return onednn.multiplies(dtype)
 
 
 def _widened_into(out: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> None:
@@ -45,7 +45,7 @@ def widened_addmm(bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     if a.numel() <= _BLOCK and b.numel() <= _BLOCK and len(a) * b.shape[1] <= _BLOCK:
         left, right = a.float(), b.float()
         return (left @ right if bias is None else torch.addmm(bias.float(), left, right)).to(a.dtype)
-    out = a.new_empty(len(a), b.shape[1])
+    out = _buffers.empty((len(a), b.shape[1]), a.dtype)
     _widened_into(out, None if bias is None else bias.expand(out.shape), a, b)
     return out
 
@@ -55,7 +55,7 @@ def widened_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def widened_bmm(a: Tensor, b: Tensor) -> Tensor:
-    out = a.new_empty(*a.shape[:2], b.shape[2])
+    out = _buffers.empty((*a.shape[:2], b.shape[2]), a.dtype)
     step = max(_BLOCK // max(a[0].numel(), b[0].numel(), out[0].numel()), 1)
     for start in range(0, len(a), step):
         part = slice(start, start + step)
@@ -63,20 +63,25 @@ def widened_bmm(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
+def tall_mm(a: Tensor, b: Tensor) -> Tensor:
+    """For a transposed `a` of many rows, as in an output layer's gradient. oneDNN would copy all of it first."""
+    out = _buffers.empty((len(a), b.shape[1]), a.dtype)
+    for rows, part in zip(a.split(TALL_BLOCK), out.split(TALL_BLOCK), strict=True):
+        torch.mm(rows, b, out=part)
+    return out
+
+
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """`weight` is the cache's copy: plain when it is new, and packed once it has been reused."""
     if weight.is_mkldnn:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return result
+        return onednn.linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight if transposed else weight.t(), bias)
 
 
-def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
-    return packed
-
-
 # By whether the product takes the weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.
-PACKED = {True: Layout("packed", _pack), False: Layout("transposed and packed", lambda weight: _pack(weight.t()))}
+PACKED = {
+    True: Layout("packed", lambda weight: onednn.pack_matrix(weight)),
+    False: Layout("transposed and packed", lambda weight: onednn.pack_matrix(weight.t())),
+}
 # The elements that one output sums lie side by side.
 COLUMN_MAJOR = Layout("column-major", lambda weight: weight.t().contiguous().t())

@@ -8,10 +8,14 @@ import torch
 
 from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import kernels
-from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code
+from thunder_amp._cpu.batched import is_small_batch, small_bmm
+from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
+from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
 
+# With products of so many multiplications, a kernel more in the backward is little beside them.
+_LONG_WORK = 1 << 28
 _WIDENED: dict[Any, Callable[..., torch.Tensor]] = {
     aten.mm.default: kernels.widened_mm,
     aten.addmm.default: kernels.widened_addmm,
@@ -33,21 +37,43 @@ def is_slow_product(op: Op) -> bool:
     return _is_large_product(op) and not kernels.has_native_products(op.output.meta.dtype)
 
 
-def widen_products(trace: Trace) -> Trace:
-    """Needs a fused trace. Leaves its unfused products to float32 BLAS, on a CPU that cannot multiply their dtype."""
-    slow = set(filter(is_slow_product, trace.ops))
-    ops = [Op.call(_WIDENED[op.target], op.args, op.output, site=op.site) if op in slow else op for op in trace.ops]
-    return trace.derive("Choice of CPU kernels", ops) if slow else trace
+def takes_long(op: Op) -> bool:
+    if not _is_large_product(op):
+        return False
+    return is_slow_product(op) or op.args[-2].meta.numel * op.args[-1].meta.example_shape[-1] >= _LONG_WORK
 
 
-def _products_with(copy: Value, readers: dict[str, list[Op]]) -> tuple[list[Op], bool] | None:
+def _is_tall_and_transposed(op: Op) -> bool:
+    if op.target is not aten.mm.default or not _is_large_product(op):
+        return False
+    left = op.args[0].meta
+    return left.strides[0] == 1 and left.example_shape[0] > 4 * kernels.TALL_BLOCK
+
+
+def _kernel_for(op: Op) -> Callable[..., torch.Tensor] | None:
+    if is_slow_product(op):
+        return _WIDENED[op.target]
+    if _is_tall_and_transposed(op):
+        return kernels.tall_mm
+    return small_bmm if is_small_batch(op) else None
+
+
+def choose_products(trace: Trace, context: Context) -> Trace:
+    """Needs a fused trace. Leaves each unfused product for which torch's kernel is slow to a faster one."""
+    changed = {
+        op: [Op.call(kernel, op.args, op.output, site=op.site)] for op in trace.ops if (kernel := _kernel_for(op))
+    }
+    return trace.derive("Choice of CPU kernels", replaced(trace, changed)) if changed else trace
+
+
+def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
     """The products whose second operand is `copy`, and whether they transpose it; None if it has other uses."""
-    users = readers.get(copy.name, [])
+    users = flow.readers(copy)
     transposed = all(op.target is aten.t.default for op in users)
     operands = [op.output for op in users] if transposed else [copy]
     products = []
     for operand in operands:
-        for op in readers.get(operand.name, []):
+        for op in flow.readers(operand):
             has_plain_bias = len(op.args) == 2 or (op.target is aten.addmm.default and len(op.args[0].meta.shape) == 1)
             is_weight = [x.name == operand.name for x in op.inputs] == [False] * (len(op.inputs) - 1) + [True]
             if not (_is_large_product(op) and op.target is not aten.bmm.default and has_plain_bias and is_weight):
@@ -58,17 +84,17 @@ def _products_with(copy: Value, readers: dict[str, list[Op]]) -> tuple[list[Op],
     return (products, transposed) if products and not copy.meta.numbers else None
 
 
-def arrange_weights(trace: Trace) -> Trace:
-    """Needs a forward trace that has no backward. Leaves it asking the cache for the layouts that suit its products."""
-    readers: dict[str, list[Op]] = {}
-    for op in trace.bound_symbols:
-        for name in op.reads:
-            readers.setdefault(name, []).append(op)
+def arrange_weights(pair: Pair, context: Context) -> Pair:
+    """Needs the weight cache's look-ups. Without a backward, they then ask for the layouts that suit the products."""
+    if pair.backward is not None:
+        return pair
+    trace = pair.forward
+    flow = Flow(trace)
     changed: dict[Op, Op] = {}
     renames: dict[str, Value] = {}
 
     def choose(copy: Value) -> Layout | None:
-        if (found := _products_with(copy, readers)) is None:
+        if (found := _products_with(copy, flow)) is None:
             return None
         products, transposed = found
         if kernels.has_native_products(copy.meta.dtype):
@@ -87,6 +113,6 @@ def arrange_weights(trace: Trace) -> Trace:
             output = [renames.get(copy.name, copy) for copy in op.output]
             changed[op] = op.from_bsym(target=CachedCasts(requests, op.target.lifetime), output=output)
     if not changed:
-        return trace
+        return pair
     trace = trace.derive("", [changed.get(op, op).renamed(renames) for op in trace.ops])
-    return trace.derive("Choice of weight layouts", eliminate_dead_code(trace))
+    return Pair(trace.derive("Choice of weight layouts", eliminate_dead_code(trace)), None)

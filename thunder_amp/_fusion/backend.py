@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._transforms.passes import BackendPasses
 
 Kernel = Callable[..., Sequence[torch.Tensor]]
 
@@ -13,6 +14,7 @@ Kernel = Callable[..., Sequence[torch.Tensor]]
 class Backend(Protocol):
     name: str  # as users write it in `executors=`
     prefix: str  # its regions are named prefix0, prefix1, ...
+    passes: BackendPasses  # run whenever it is among the chosen backends
 
     def __hash__(self) -> int:
         """Compiled kernels are kept for each backend."""

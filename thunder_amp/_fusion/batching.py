@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from thunder_amp._cache.casting import cast_together
-from thunder_amp._fusion.partition import Select
 from thunder_amp._ir import Op, Storages, Trace
+from thunder_amp._transforms.passes import Context
 
 # A bucket's sources all live until its launch, so this is the most that batching adds to the memory in use.
 BUCKET_BYTES = 32 << 20
@@ -16,7 +16,7 @@ def batched_cast(dtype: torch.dtype, *sources: torch.Tensor) -> Sequence[torch.T
     return cast_together([(source, dtype) for source in sources])
 
 
-def batch_casts(trace: Trace, select: Select) -> Trace:
+def batch_casts(trace: Trace, context: Context) -> Trace:
     """Needs a fused trace. Leaves one in which lone CUDA casts whose results are only returned run in buckets."""
     storages = Storages(trace)
     read = {name for op in trace.ops for name in op.reads}
@@ -26,7 +26,12 @@ def batch_casts(trace: Trace, select: Select) -> Trace:
         if not op.is_cast or op.output.name in read or storages.group(op.args[0].name) in storages.mutated:
             continue
         source, result = op.args[0].meta, op.output.meta
-        if source.device.type != "cuda" or not source.dense or source.to(result.dtype) != result or select(op) is None:
+        if (
+            source.device.type != "cuda"
+            or not source.dense
+            or source.to(result.dtype) != result
+            or context.select(op) is None
+        ):
             continue
         key = source.device, source.dtype, result.dtype
         if key not in filling or sum(cast.args[0].meta.nbytes for cast in (*filling[key], op)) > BUCKET_BYTES:

@@ -5,10 +5,11 @@ from collections import Counter
 from thunder.core.symbol import Symbol
 
 from thunder_amp._fusion.fusible import PRODUCTS
-from thunder_amp._fusion.partition import Group, Select, partition
+from thunder_amp._fusion.partition import Group, partition
 from thunder_amp._fusion.region import Body, Region
 from thunder_amp._fusion.registry import thunder_executor
 from thunder_amp._ir import Number, Op, Trace, Value, eliminate_dead_code
+from thunder_amp._transforms.passes import Context
 
 
 def _worth_a_kernel(group: Group) -> bool:
@@ -30,11 +31,11 @@ def _region(group: Group, needed: set[str], name: str) -> Op:
     return Op.call(region, args, outputs, sym=symbol, subsymbols=group.ops, _call_ctx={name: region})
 
 
-def fuse(trace: Trace, select: Select) -> Trace:
+def fuse(trace: Trace, context: Context) -> Trace:
     """Needs a simplified trace. Leaves one whose regions hold their ops as subsymbols."""
     steps: list[Op | Group] = []
     unfused: set[Op] = set()
-    for step in partition(trace, select):
+    for step in partition(trace, context.select):
         if isinstance(step, Group) and _worth_a_kernel(step):
             steps.append(step)
         else:

@@ -25,7 +25,6 @@ class Selector:
 
     def __init__(self, backends: Sequence[Backend]) -> None:
         self._backends = backends
-        self.tunes_cpu = any(backend.serves("cpu") for backend in backends)
         self._fake_mode = FakeTensorMode()
         self._answers: dict[Hashable, bool] = {}
 

@@ -1,13 +1,16 @@
 """Thunder's traces, bound symbols and proxies, with what our passes need added: strides, aliasing and origins."""
 
 from thunder_amp._ir.analysis import Storages, eliminate_dead_code
+from thunder_amp._ir.building import Builder, Flow, dense_meta, in_dependency_order, product, replaced
 from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves, out_of_place
 from thunder_amp._ir.trace import Trace
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
 
 __all__ = [
     "SIZE_FUNCTIONS",
+    "Builder",
     "CastReason",
+    "Flow",
     "Handle",
     "Named",
     "Names",
@@ -19,8 +22,12 @@ __all__ = [
     "TensorMeta",
     "Trace",
     "Value",
+    "dense_meta",
     "eliminate_dead_code",
+    "in_dependency_order",
     "leaves",
     "map_leaves",
     "out_of_place",
+    "product",
+    "replaced",
 ]

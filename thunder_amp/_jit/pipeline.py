@@ -1,12 +1,13 @@
 """The passes from a capture to traces that can run, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._cpu.products import arrange_weights, is_slow_product, widen_products
+from thunder_amp._fusion.backend import Backend
 from thunder_amp._fusion.batching import batch_casts
 from thunder_amp._fusion.fuse import fuse
 from thunder_amp._fusion.selection import Selector
@@ -14,7 +15,10 @@ from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import foreign
 from thunder_amp._transforms.autocast import AutocastTransform
-from thunder_amp._transforms.memory import delete_after_last_use
+from thunder_amp._transforms.loss import fuse_losses
+from thunder_amp._transforms.matmul import fold_batched_products
+from thunder_amp._transforms.memory import delete_after_last_use, uses_of
+from thunder_amp._transforms.passes import Context, Pair, PairPass, TracePass, on_each
 from thunder_amp._transforms.recompute import recompute_cheap_values
 from thunder_amp._transforms.simplify import simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
@@ -30,46 +34,76 @@ class Steps(list[Any]):
     def to_function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = self[-1].python_callable(include_decorators=False)
         function.__globals__.update(SIZE_FUNCTIONS)
+        if not isinstance(self[-1], Trace):  # another transform's: its imports have replaced our `prims` and `dtypes`
+            function.__globals__.update(self[-1].python_ctx())
         return function
+
+
+def lowering(backends: Sequence[Backend]) -> list[PairPass]:
+    """From torch calls to the ATen ops that will run. These passes see the forward and the backward together."""
+    return [
+        on_each(simplify),
+        on_each(fold_batched_products),
+        fuse_losses,
+        *(step for backend in backends for step in backend.passes.before_cache),
+        cache_weight_casts,
+        recompute_cheap_values,
+        *(step for backend in backends for step in backend.passes.after_cache),
+    ]
+
+
+def finishing(backends: Sequence[Backend]) -> list[TracePass]:
+    """From ATen ops to kernels. These passes see one trace: a forward, a piece of a backward, or a loop's body."""
+    return [fuse, batch_casts, *(step for backend in backends for step in backend.passes.after_fusion)]
 
 
 class Pipeline:
     def __init__(self, capture: Capture, options: Options, prologue: TraceCtx, epilogue: TraceCtx) -> None:
         self._options = options
-        forward = self.forward = Steps([capture.forward])
-        for transform in options.transforms:
+        backends = self._backends = options.backends if capture.plain_inputs else ()
+        self._context = Context(
+            weights=capture.weights,
+            lifetime=options.weight_cache,
+            select=Selector(backends),
+            is_slow=lambda op: any(backend.passes.is_slow(op) for backend in backends),
+            compile=self._compile_body,
+        )
+        self.forward = Steps([capture.forward])
+        self.backward = Steps([] if capture.backward is None else [capture.backward])
+        self._apply_transforms(prologue, epilogue)
+        pair = Pair(self.forward[-1], capture.backward)
+        for step in lowering(backends):
+            pair = step(pair, self._context)
+            self.forward.add(pair.forward)
+            if pair.backward is not None:
+                self.backward.add(pair.backward)
+        self.writes_inputs = Storages.INPUTS in Storages(pair.forward).mutated
+        self.cache_lookups = [op for op in pair.forward.ops if is_cached(op)]
+        self.saved = pair.forward.results[1]
+        self._context = replace(self._context, uses=uses_of(pair, capture.weights))
+        self.finish(self.forward)
+
+    def _apply_transforms(self, prologue: TraceCtx, epilogue: TraceCtx) -> None:
+        forward = self.forward
+        for transform in self._options.transforms:
             _, changed, _ = transform.transform_traces_pre_prologue(
-                prologue, forward[-1], epilogue, executors_list=options.data.executors_list
+                prologue, forward[-1], epilogue, executors_list=self._options.data.executors_list
             )
             is_foreign = changed is not forward[-1] and not isinstance(transform, AutocastTransform)
             forward.add(foreign.adopt(transform, forward[-1], changed) if is_foreign else changed)
-        forward.add(simplify(forward[-1], capture.weights))
-        self.writes_inputs = Storages.INPUTS in Storages(forward[-1]).mutated
-        forward.add(cache_weight_casts(forward[-1], capture.weights, options.weight_cache))
-        self.cache_lookups = [op for op in forward[-1].ops if is_cached(op)]
-        self._select = Selector(options.backends if capture.plain_inputs else ())
 
-        self.backward = Steps()
-        if capture.backward is not None:
-            self.backward += [capture.backward, simplify(capture.backward, capture.weights)]
-            widened = self._select.tunes_cpu and any(map(is_slow_product, forward[-1].ops))
-            pair = recompute_cheap_values(
-                forward[-1], self.backward[-1], lambda op: self._select(op) is not None, freely=widened
-            )
-            forward.add(pair[0])
-            self.backward.add(pair[1])
-        elif self._select.tunes_cpu:
-            forward.add(arrange_weights(forward[-1]))
-        self.saved = forward[-1].results[1]
-        self.finish(forward)
+    def _choose_kernels(self, steps: Steps, take_inputs: bool) -> None:
+        for step in finishing(self._backends):
+            steps.add(step(steps[-1], self._context))
+        steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
+
+    def _compile_body(self, body: Trace) -> Callable[..., Any]:
+        steps = Steps([body])
+        self._choose_kernels(steps, take_inputs=False)
+        return steps.to_function()
 
     def finish(self, steps: Steps, take_inputs: bool = False) -> None:
-        trace: Trace = steps[-1]
-        steps.add(fuse(trace, self._select))
-        steps.add(batch_casts(steps[-1], self._select))
-        if self._select.tunes_cpu:
-            steps.add(widen_products(steps[-1]))
-        steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
+        self._choose_kernels(steps, take_inputs)
         for transform in self._options.transforms:
             steps.add(
                 transform.transform_trace_post_optimization(steps[-1], executors_list=self._options.data.executors_list)

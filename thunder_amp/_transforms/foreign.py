@@ -8,7 +8,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import ThunderOnlyError
 from thunder_amp._ir import Trace, map_leaves
 
 
@@ -22,7 +22,7 @@ def _lines(ops: Sequence[BoundSymbol]) -> list[Any]:
 def adopt(transform: object, before: Trace, after: TraceCtx) -> Trace:
     """`after` as a trace of ours. It may be a copy of `before`, but it may not compute anything else."""
     if _lines(after.bound_symbols) != _lines(before.bound_symbols):
-        raise UnsupportedError(
+        raise ThunderOnlyError(
             f"{type(transform).__name__} rewrites the trace before the backward is derived from it. thunder_amp cannot "
             "follow that, as it records torch's own backward while it traces. Rewrite the finished forward and "
             "backward in transform_trace_post_optimization."

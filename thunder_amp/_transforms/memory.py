@@ -1,8 +1,29 @@
-"""Frees each tensor after its last use."""
+"""How long tensors live: each is freed after its last use, unless it leaves the trace."""
 
 from thunder.core import prims
 
-from thunder_amp._ir import Handle, Number, Op, Trace
+from thunder_amp._buffers import Use
+from thunder_amp._ir import Handle, Number, Op, Storages, Trace
+from thunder_amp._transforms.passes import Pair
+
+
+def uses_of(pair: Pair, weights: dict[str, str]) -> dict[str, Use]:
+    """The new tensors that the caller gets, by name."""
+    forward, backward = pair
+    storages = Storages(forward)
+    uses = {storages.base(x.name): Use.RESULT for x in forward.results[0]}
+    if backward is not None:
+        storages = Storages(backward)
+        count = len(backward.ops)
+        born = {name: index for index, op in enumerate(backward.ops) for name in op.writes}
+        for index, op in enumerate(backward.ops):
+            # What outlasts most of the backward, as a tied weight's first gradient does, lies best beside gradients.
+            lasting = [base for base in map(storages.base, op.reads) if index - born.get(base, index) > count / 2]
+            uses |= {base: Use.GRADIENT for base in lasting if base not in forward.values}
+        for source, gradient in zip(forward.args, backward.results, strict=False):
+            if gradient is not None:
+                uses[storages.base(gradient.name)] = Use.GRADIENT if source.name in weights else Use.RESULT
+    return uses
 
 
 def _take(values: list[object]) -> list[object]:

@@ -6,6 +6,7 @@ import torch
 
 from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
 
@@ -14,21 +15,33 @@ _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _RESHAPING = (aten.reshape.default, aten.expand.default, aten.t.default)
 
 
-def simplify(trace: Trace, weights: dict[str, str]) -> Trace:
+def simplify(trace: Trace, context: Context) -> Trace:
     """Needs any trace of ours. Leaves one whose ops all have a target."""
     trace = trace.derive("", [op for call in trace.ops for op in (call.subsymbols if call.target is None else [call])])
     trace = trace.derive("", eliminate_dead_code(trace))
     trace = trace.derive("", _out_of_place(trace))
-    trace = _share_casts(trace, weights)
+    trace = _share_casts(trace, context.weights)
     storages = Storages(trace)
     ops = [
         Op.call(aten.reshape.default, op.args, op.output, site=op.site, views=op.views)
         if op.target in _STRICT_VIEWS and storages.group(op.output.name) not in storages.mutated
-        else op
+        else _without_empty_operands(op)
         for op in trace.ops
     ]
     trace = trace.derive("", _shorten_views(ops))
     return trace.derive("Lowering to ATen ops", eliminate_dead_code(trace))
+
+
+def _without_empty_operands(op: Op) -> Op:
+    """A cache of keys and values starts as `torch.tensor([])`, which `cat` skips and no kernel can take."""
+    if op.target is not aten.cat.default:
+        return op
+    tensors = [x for x in op.args[0] if x.meta.shape != (0,) or x.meta.dtype is not op.output.meta.dtype]
+    if len(tensors) in (0, len(op.args[0])) or not op.output.meta.contiguous:
+        return op
+    if len(tensors) > 1 or tensors[0].meta.dtype is not op.output.meta.dtype:
+        return op
+    return Op.call(aten.clone.default, tensors, op.output, {"memory_format": torch.contiguous_format}, site=op.site)
 
 
 def _shorten_views(ops: list[Op]) -> list[Op]:
@@ -41,7 +54,11 @@ def _shorten_views(ops: list[Op]) -> list[Op]:
         if op.target in _RESHAPING and op.is_view:
             source = op.args[0]
             if (inner := views.get(source.name)) is not None and inner.target is op.target is aten.reshape.default:
-                op = op.renamed({source.name: inner.args[0]}) if inner.args[0].meta.contiguous else op
+                op = (
+                    op.renamed({source.name: inner.args[0]})
+                    if inner.args[0].meta.contiguous
+                    else _without_empty_operands(op)
+                )
             undone = inner.args[0] if inner is not None and inner.target is op.target is aten.t.default else op.args[0]
             if undone.meta == op.output.meta:
                 renames[op.output.name] = undone  # the op stays, in case the trace returns its result

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from thunder_amp._cache import CachedCasts, Lifetime, Request
-from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code, map_leaves
+from thunder_amp._cache import CachedCasts, Request
+from thunder_amp._ir import Op, Storages, Value, eliminate_dead_code, map_leaves
+from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
 
@@ -19,8 +20,9 @@ def is_cached(op: Op) -> bool:
     return isinstance(op.target, CachedCasts)
 
 
-def cache_weight_casts(trace: Trace, weights: dict[str, str], lifetime: Lifetime) -> Trace:
+def cache_weight_casts(pair: Pair, context: Context) -> Pair:
     """Needs a simplified forward trace. Leaves one look-up at its top, and one after each write to an input."""
+    trace, weights, lifetime = pair.forward, context.weights, context.lifetime
     storages = Storages(trace)
     handed_out = storages.groups(x.name for x in trace.results[0])
     producers = {name: op for op in trace.ops for name in op.writes}
@@ -65,9 +67,9 @@ def cache_weight_casts(trace: Trace, weights: dict[str, str], lifetime: Lifetime
         renames[op.output.name] = low[op.args[0].name]
     look_up()
     if not renames:
-        return trace
+        return pair
     trace = trace.derive("", ops, map_leaves(lambda x: renames.get(x.name, x), trace.results))
-    return trace.derive("Weight cache", eliminate_dead_code(trace))
+    return Pair(trace.derive("Weight cache", eliminate_dead_code(trace)), pair.backward)
 
 
 def _views_of_weight(op: Op, producers: dict[str, Op], weights: dict[str, str]) -> list[Op] | None:

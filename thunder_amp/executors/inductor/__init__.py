@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
+from thunder_amp import _buffers, _cpu
 from thunder_amp._fusion.backend import Kernel
-from thunder_amp._fusion.fusible import PRODUCTS
+from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.graphs import record_graph
-from thunder_amp._torch.tracing import TracingContext, tracing_context
 from thunder_amp.executors.inductor import _support
+from thunder_amp.executors.inductor._composites import COMPOSITES
 from thunder_amp.executors.inductor._lowerings import lowered
-
-aten = torch.ops.aten
 
 _SETTINGS = {
     "emulate_precision_casts": True,  # round wherever eager rounds
@@ -27,32 +26,22 @@ _SETTINGS = {
 @functools.cache
 def _missing_tool(device_type: str) -> str | None:
     if device_type == "cuda":
-        from torch.utils._triton import has_triton
-
-        return None if has_triton() else "Inductor needs Triton, which is not installed or does not support this GPU"
+        return (
+            None
+            if inductor.has_triton()
+            else "Inductor needs Triton, which is not installed or does not support this GPU"
+        )
     if device_type != "cpu":
         return f"Inductor does not serve {device_type} tensors"
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except Exception:
+    if not inductor.has_cpp_compiler():
         return "Inductor needs a C++ compiler and found none. Install g++ or clang++, or name one in $CXX"
     return None
-
-
-def _product_as_sums(*operands: torch.Tensor) -> torch.Tensor:
-    from torch._inductor.inductor_prims import force_stride_order
-
-    *bias, a, b = operands
-    rows = force_stride_order(a.float(), (a.shape[1], 1))  # stored, or it would be worked out again for each column
-    total = (rows.unsqueeze(1) * b.t().float()).sum(-1)
-    return (total + bias[0].float() if bias else total).to(a.dtype)
 
 
 class Inductor:
     name = "inductor"
     prefix = "Inductor"
+    passes = _cpu.PASSES
 
     def unavailable(self, device_type: str) -> str | None:
         return _missing_tool(device_type)
@@ -67,23 +56,22 @@ class Inductor:
         return _support.supports(op, args, kwargs)
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
-        from torch._inductor import config
-        from torch._inductor.compile_fx import compile_fx_inner
-        from torch._inductor.decomposition import select_decomp_table
-        from torch._inductor.virtualized import V
-
         expected = [node.meta["val"] for node in graph.graph.output_node().all_input_nodes]
-        fake_mode = expected[0].fake_mode
-        with config.patch(_SETTINGS):
-            with fake_mode:
-                table = {**select_decomp_table(), **dict.fromkeys(PRODUCTS, _product_as_sums)}
+        with inductor.settings(_SETTINGS):
+            with expected[0].fake_mode:
+                table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
-            output = decomposed.graph.output_node()
-            output.meta["user_visible_output_idxs"] = list(range(len(expected)))
-            output.meta["original_output_strides"] = [x.stride() for x in expected]
-            with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)):
-                boxed = compile_fx_inner(decomposed, list(inputs)).current_callable  # type: ignore[attr-defined]
+            uses_buffers = expected[0].is_cpu and _may_be_large(decomposed)
+            boxed = inductor.compile_graph(decomposed, inputs, expected)
+        if uses_buffers:
+            boxed = inductor.with_cpu_allocator(boxed, _buffers.empty_strided)
         return lambda *args: boxed(list(args))
+
+
+def _may_be_large(graph: torch.fx.GraphModule) -> bool:
+    values = (node.meta.get("val") for node in graph.graph.nodes if node.op != "placeholder")
+    sizes = [value.numel() * value.element_size() for value in values if isinstance(value, torch.Tensor)]
+    return any(type(size) is not int or size >= _buffers.LEAST_BYTES for size in sizes)
 
 
 def _with_dtypes(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:

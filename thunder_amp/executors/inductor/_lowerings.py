@@ -4,7 +4,7 @@ They replace a region's own ops only. Inside another op, such as the `erf` in `g
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,23 @@ aten = torch.ops.aten
 # Taylor's series of erf(x) / x in the square of x, highest power first. It has float32's accuracy up to the bound.
 _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in reversed(range(6))]
 _ERF_BOUND = 0.5
+_TANH_NUMERATOR = (1, 990, 135135, 4729725, 34459425)
+_TANH_DENOMINATOR = (45, 13860, 945945, 16216200, 34459425)
+_TANH_SATURATES = 5.0  # from here on it rounds to 1 in 16 bits
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    total = torch.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
 
 
 def _erf(x: Tensor) -> Tensor:
     """The CPU's vector code is accurate to 1e-7 of one, not of the result."""
     if not x.is_cpu or x.dtype is torch.float64:
         return x.erf()
-    square, series = x * x, torch.full_like(x, _ERF_SERIES[0])
-    for coefficient in _ERF_SERIES[1:]:
-        series = series * square + coefficient
-    return torch.where(x.abs() < _ERF_BOUND, x * series, x.erf())
+    return torch.where(x.abs() < _ERF_BOUND, x * _polynomial(_ERF_SERIES, x * x), x.erf())
 
 
 def _expm1(x: Tensor) -> Tensor:
@@ -40,6 +47,13 @@ def _addcmul(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
     from torch._inductor.inductor_prims import fma
 
     return fma(value * a, b, x)
+
+
+def _coarse_tanh(x: Tensor) -> Tensor:
+    """For a 16-bit result: Lambert's continued fraction, which needs no call of a library function."""
+    x = x.clamp(-_TANH_SATURATES, _TANH_SATURATES)
+    square = x * x
+    return x * (_polynomial(_TANH_NUMERATOR, square) / _polynomial(_TANH_DENOMINATOR, square))
 
 
 _FORMULAS: dict[Any, Callable[..., Tensor]] = {
@@ -59,6 +73,8 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
 class _Lowering(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         formula = _FORMULAS.get(node.target)
+        if node.target is aten.tanh.default and node.meta["val"].is_cpu and node.meta["val"].itemsize == 2:
+            formula = _coarse_tanh
         if formula is None or not node.meta["val"].is_floating_point():
             return super().run_node(node)
         # As in eager's kernels, 16-bit values are worked on in float32 and rounded once.

@@ -53,6 +53,8 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
 
     dtypes = {x.dtype for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
     named = {x for x in leaves((args, kwargs)) if isinstance(x, torch.dtype)}
+    if op is aten._to_copy.default and dtypes == {torch.uint8} and args[0].is_cpu:  # a dropout mask
+        return kwargs.keys() == {"dtype"} and named <= _DTYPES and kwargs["dtype"].is_floating_point
     if not (dtypes | named) <= _DTYPES or op is aten.view.dtype or any(isinstance(x, complex) for x in leaves(args)):
         return False
     if _is_wrong_with_these_numbers(op, args, kwargs):
@@ -61,6 +63,12 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return False  # the decomposition rounds the statistics to the input's dtype, and torch's kernel does not
     if op in PRODUCTS:
         return not kwargs and len(dtypes) == 1 and _is_faster_generated(*args[-2:])
+    if op is aten.native_batch_norm.default:  # with its running statistics
+        return not args[5] and args[0].is_cpu and args[0].dtype is not torch.float64
+    if op is aten.max_pool2d_with_indices.default:
+        return bool(args[0].is_cpu and args[0].is_floating_point())
+    if op is aten._safe_softmax.default:
+        return len(args) == 2 and not kwargs and args[0].dtype is torch.float32
     if op.overloadpacket in FUSIBLE:
         return True
     generated = op in decomposition.select_decomp_table() or (op in lowering.lowerings and op not in lowering.fallbacks)

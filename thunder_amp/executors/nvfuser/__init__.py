@@ -20,6 +20,7 @@ from thunder_amp._fusion.fusible import FUSIBLE
 from thunder_amp._patches import versions
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.pytree import tree_leaves
+from thunder_amp._transforms.passes import BackendPasses
 from thunder_amp.executors.nvfuser._kernel import Kernel
 from thunder_amp.executors.nvfuser._lower import can_lower
 
@@ -37,6 +38,7 @@ class NvFuser:
 
     name = "nvfuser"
     prefix = "nvFusion"
+    passes = BackendPasses()
 
     def unavailable(self, device_type: str) -> str | None:
         if device_type != "cuda":

@@ -8,6 +8,7 @@ from torch import nn
 import thunder_amp
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
 from thunder_amp._cpu import kernels
+from thunder_amp._torch import onednn
 from thunder_amp.executors.inductor import _support
 
 ONE_ROUNDING = 2**-7  # of a bfloat16 result; sums in another order may tip one
@@ -77,16 +78,16 @@ def test_single_rows_are_fused_with_their_weights_laid_out_for_it(without_native
 
 def test_reused_weights_are_packed(monkeypatch):
     """A CPU without bfloat16 instructions cannot pack that dtype, so there oneDNN gets the same values in float32."""
-    ops, packed_calls = torch.ops.mkldnn, []
+    packed_calls = []
     dtype = torch.bfloat16 if kernels.has_native_products(torch.bfloat16) else torch.float32
-    reorder, linear = ops._reorder_linear_weight, ops._linear_pointwise
+    reorder, linear = onednn.pack_matrix, onednn.linear
 
-    def multiply(x, weight, bias, *rest):
+    def multiply(x, weight, bias):
         packed_calls.append(1)
-        return linear(x.to(dtype), weight, bias.to(dtype), *rest).bfloat16()
+        return linear(x.to(dtype), weight, bias.to(dtype)).bfloat16()
 
     monkeypatch.setattr(kernels, "has_native_products", lambda dtype: True)
-    monkeypatch.setattr(ops, "_reorder_linear_weight", lambda weight: reorder(weight.to(dtype)))
-    monkeypatch.setattr(ops, "_linear_pointwise", multiply)
+    monkeypatch.setattr(onednn, "pack_matrix", lambda weight: reorder(weight.to(dtype)))
+    monkeypatch.setattr(onednn, "linear", multiply)
     assert_like_eager(decode([]), thunder_amp.jit, 2 * ONE_ROUNDING)
     assert len(packed_calls) == 7  # of 10: not at a copy's first use

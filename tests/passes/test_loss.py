@@ -1,0 +1,177 @@
+"""The fused output layer and cross-entropy. Regions run as their graphs, except where a test says otherwise."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import thunder_amp
+from tests.backends import partitioned
+from tests.helpers import assert_like_eager, assert_same, gradients
+from thunder_amp._transforms.loss import _blocks
+
+CLASSES = 1100
+ONE_ROUNDING = 2**-7
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cpu", 8000)
+
+
+def lines(compiled):
+    return str(thunder.last_traces(compiled)[-1]), str(thunder.last_backward_traces(compiled)[-1:])
+
+
+class Model(nn.Module):
+    def __init__(self, loss, bias=False, tied=False, returns_logits=False):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(CLASSES, 32, padding_idx=3), nn.Linear(32, CLASSES, bias=bias)
+        if tied:
+            self.head.weight = self.embed.weight
+        self.loss, self.returns_logits = loss, returns_logits
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.embed(tokens).sin())
+        return self.loss(logits, labels), logits if self.returns_logits else None
+
+
+def batch(length=9, ignored=-100):
+    tokens, labels = torch.randint(6, (3, length)), torch.randint(CLASSES, (3, length))
+    labels[0, 2:4], labels[1, 1], labels[2, 1] = ignored, CLASSES - 1, 0
+    return tokens, labels
+
+
+def flat(**options):
+    return lambda logits, labels: F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), **options)
+
+
+WEIGHTS = torch.linspace(0.5, 2, CLASSES)
+LOSSES = {
+    "mean": flat(),
+    "sum": flat(reduction="sum"),
+    "none": flat(reduction="none"),
+    "smoothed": flat(label_smoothing=0.2),
+    "smoothed sum": flat(label_smoothing=0.2, reduction="sum"),
+    "smoothed none": flat(label_smoothing=0.2, reduction="none"),
+    "class weights": flat(weight=WEIGHTS),
+    "class weights none": flat(weight=WEIGHTS, reduction="none"),
+    "autocast's own cast": lambda z, y: F.cross_entropy(z.view(-1, CLASSES), y.view(-1)),
+    "shifted": lambda z, y: F.cross_entropy(z[..., :-1, :].contiguous().view(-1, CLASSES), y[:, 1:].flatten()),
+    "shifted after the cast": lambda z, y: F.cross_entropy(z.float()[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
+    "last position": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
+    "in two calls": lambda z, y: F.nll_loss(z.float().log_softmax(-1).flatten(0, 1), y.flatten()),
+}
+
+
+def train(made, loss, dtype=torch.bfloat16, scale=1.0, lengths=(9,), ignored=-100, **options):
+    def scenario(jit):
+        model, seen = Model(loss, **options), []
+        made.append(jit(model))
+        for length in lengths:
+            with torch.autocast("cpu", dtype):
+                value, logits = made[-1](*batch(length, ignored))
+            seen.append((value, logits, gradients(value * scale, *model.parameters())))
+        return seen
+
+    return scenario
+
+
+@pytest.mark.parametrize("returns_logits", [False, True], ids=["blocked", "whole"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_forms(name, returns_logits):
+    made = []
+    assert_like_eager(train(made, LOSSES[name], bias=True, returns_logits=returns_logits), partitioned, ONE_ROUNDING)
+    forward, backward = lines(made[-1])
+    assert "_log_softmax" not in forward + backward
+    assert ("blocked_softmax" in forward and "blocked_softmax_backward" in backward) != returns_logits
+
+
+@pytest.mark.parametrize("ignored", [0, 1, 7, -1])
+def test_ignore_index(ignored):
+    assert_like_eager(train([], flat(ignore_index=ignored), ignored=ignored), partitioned, ONE_ROUNDING)
+
+
+def test_tied_weights_and_changing_lengths():
+    made = []
+    assert_like_eager(train(made, LOSSES["shifted"], tied=True, lengths=(9, 12, 7)), partitioned, ONE_ROUNDING)
+    assert thunder.cache_misses(made[-1]) == 2
+    assert "blocked_softmax_backward" in lines(made[-1])[1] and "tied_gradient" in lines(made[-1])[1]
+
+
+def test_a_float16_loss_is_scaled_before_its_gradient_is_rounded():
+    """Unscaled, nearly all of the logits' gradient would be below float16's least number."""
+    tiny = lambda z, y: flat()(z, y) / 4096  # noqa: E731
+    assert_like_eager(train([], tiny, torch.float16, scale=2.0**20), partitioned, 2**-9)
+
+
+def test_the_loss_itself_has_float32_accuracy():
+    model, inputs = Model(flat(label_smoothing=0.1)), batch()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_same(partitioned(model)(*inputs)[0], model(*inputs)[0], 1e-6)
+
+
+@pytest.mark.parametrize("label", [CLASSES, -1, 2**40])
+def test_a_class_out_of_range_raises_as_in_eager(label):
+    tokens, labels = batch()
+    labels[1, 5] = label
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds"), torch.autocast("cpu"):
+        partitioned(Model(flat()))(tokens, labels)
+
+
+def test_classes_masked_with_minus_infinity_and_no_labels_at_all():
+    def scenario(jit):
+        model, (tokens, labels) = Model(flat(), bias=True), batch()
+        with torch.no_grad():
+            model.head.bias[256:] = -torch.inf
+        compiled = jit(model)
+        with torch.autocast("cpu"):
+            loss, nothing = compiled(tokens, labels.clamp(max=255))[0], compiled(tokens, labels * 0 - 100)[0]
+        return loss, nothing, gradients(loss, *model.parameters())
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+
+
+def test_returned_logits_may_be_written_and_may_have_a_gradient_of_their_own():
+    def scenario(jit):
+        model = Model(flat(), returns_logits=True)
+        with torch.autocast("cpu"):
+            loss, logits = jit(model)(*batch())
+        logits.mul_(0.5)
+        return gradients([loss, logits.float().mean()], *model.parameters())
+
+    assert_like_eager(scenario, partitioned, 2 * ONE_ROUNDING)
+
+
+def test_log_probabilities_with_another_reader_are_left_alone():
+    def entropy_too(logits, labels):
+        log_probabilities = logits.float().flatten(0, 1).log_softmax(-1)
+        return F.nll_loss(log_probabilities, labels.flatten()) + log_probabilities.exp().square().sum()
+
+    made = []
+    assert_like_eager(train(made, entropy_too), partitioned, ONE_ROUNDING)
+    assert "_log_softmax" in lines(made[-1])[0]
+
+
+def test_a_second_derivative():
+    def scenario(jit):
+        head, x, labels = nn.Linear(16, CLASSES), torch.randn(24, 16, requires_grad=True), torch.arange(24)
+        with torch.autocast("cpu"):
+            loss = jit(lambda x: F.cross_entropy(head(x), labels))(x)
+        return gradients(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), head.weight, x)
+
+    assert_like_eager(scenario, partitioned, 4 * ONE_ROUNDING)
+
+
+@pytest.mark.slow
+def test_with_real_kernels_no_allocation_is_as_large_as_the_logits(monkeypatch):
+    monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cpu", 80_000)
+    made = []
+    assert_like_eager(train(made, LOSSES["smoothed"], lengths=(100,)), thunder_amp.jit, ONE_ROUNDING)
+    thunder_amp.clear_cache()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, torch.autocast("cpu"):
+        made[-1](*batch(100))[0].backward()
+    sizes = [event.nbytes() for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert 0 < max(sizes) < 300 * CLASSES * 2 / 2

@@ -1,0 +1,130 @@
+"""Has the large tensors of a finished trace made in the buffers that are kept from step to step."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_amp import _buffers
+from thunder_amp._buffers import Use
+from thunder_amp._cache import CachedCasts, Pooled
+from thunder_amp._ir import Op, Trace, Value, leaves
+from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import out_variant
+from thunder_amp._transforms.passes import Context, Pair
+
+aten = torch.ops.aten
+
+_WRITERS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
+_WRITERS |= {aten.gelu.default, aten.index_select.default, aten._softmax.default, aten._log_softmax.default}
+
+
+def _is_large(value: Any) -> bool:
+    if not isinstance(value, Value) or value.meta.device.type != "cpu" or not value.meta.strided:
+        return False
+    return value.meta.nbytes >= _buffers.LEAST_BYTES and all(x.example is not None for x in value.meta.numbers)
+
+
+def reserve_buffers(pair: Pair, context: Context) -> Pair:
+    """Needs the weight cache's look-ups. A forward that makes large tensors then begins by telling the pool."""
+    forward, backward = pair
+    ops = [*forward.ops, *(backward.ops if backward else ())]
+    if not any(_is_large(x) for op in ops if not op.is_view for x in op.outputs):
+        return pair
+    pooled = Pooled.UNKEPT if backward is None else Pooled.TRAINABLE
+    ops = [Op.call(_buffers.Reservation(), (), None, name="reserve_buffers", keep=True)]
+    for op in forward.ops:
+        if isinstance(lookup := op.target, CachedCasts):
+            op = op.from_bsym(target=CachedCasts(lookup.requests, lookup.lifetime, pooled=pooled))
+        ops.append(op)
+    return Pair(forward.derive("Reservation of buffers", ops), backward)
+
+
+def use_buffers(trace: Trace, context: Context) -> Trace:
+    """Needs a fused trace. Leaves torch's ops writing into buffers. Regions and our own kernels take theirs."""
+    ops = []
+    for op in trace.ops:
+        if not op.views and not isinstance(op.target, CachedCasts) and any(map(_is_large, op.outputs)):
+            uses = {context.uses.get(x.name, Use.WORK) for x in op.outputs if _is_large(x)}
+            use = next(use for use in (Use.RESULT, Use.GRADIENT, Use.WORK) if use in uses)
+            if isinstance(op.target, OpOverload):
+                ops += _into_buffer(op, use, trace)
+                continue
+            if use is not Use.WORK:
+                op = op.from_bsym(target=_Making(op.target, use), sym=_renamed(op, trace))
+        ops.append(op)
+    return trace if ops == trace.ops else trace.derive("Use of buffers", ops)
+
+
+def _renamed(op: Op, trace: Trace) -> Any:
+    """A line's name must stand for one target. A region's name already does."""
+    return op.sym if op.sym.is_fusion else Op.call(op.target, (), None, name=trace.namer.numbered(op.sym.name)).sym
+
+
+@dataclass(eq=False)
+class _Making:
+    """A kernel whose large tensors outlive the step's work."""
+
+    kernel: Any
+    use: Use
+
+    def __call__(self, *args: Any) -> Any:
+        with _buffers.used_as(self.use):
+            return self.kernel(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.kernel, name)
+
+
+def buffer(shape: list[int], strides: list[int], dtype: torch.dtype, use: str) -> Tensor:
+    if use == "WORK":
+        return _buffers.empty_strided(shape, strides, dtype)
+    with _buffers.used_as(Use[use]):
+        return _buffers.empty_strided(shape, strides, dtype)
+
+
+def copy_into(source: Tensor, *, out: Tensor) -> Tensor:
+    return out.copy_(source)
+
+
+def embedding_into(table: Tensor, indices: Tensor, *, out: Tensor) -> Tensor:
+    torch.index_select(table, 0, indices.reshape(-1), out=out.view(-1, table.shape[1]))
+    return out
+
+
+def _into_buffer(op: Op, use: Use, trace: Trace) -> list[Op]:
+    result = op.output
+    if not isinstance(result, Value) or not result.meta.dense or op.mutates or op.keep:
+        return [op]
+    if any(isinstance(x, Value) and (x.meta.device.type != "cpu" or not x.meta.strided) for x in leaves(op.args)):
+        return [op]
+    meta = result.meta
+    layout = list(meta.shape), list(meta.strides), meta.dtype, use.name
+    if op.target in (aten.empty_like.default, aten.empty.memory_format):
+        return [Op.call(buffer, layout, result, site=op.site)]
+    target: Any
+    kwargs: dict[str, Any]
+    if op.is_cast or op.target is aten.clone.default:
+        target, args, kwargs = copy_into, op.args[:1], {}
+    elif op.target is aten.embedding.default and meta.contiguous:
+        target, args, kwargs = embedding_into, op.args[:2], {}
+    elif (target := _writer(op.target)) is not None:
+        args, kwargs = op.args, op.kwargs
+    else:
+        return [op]
+    out = Value(trace.namer.numbered(), meta)
+    effects: dict[str, Any] = {"mutates": (out.name,), "views": {result.name: out.name}, "subsymbols": [op]}
+    return [
+        Op.call(buffer, layout, out, site=op.site),
+        Op.call(target, args, result, {**kwargs, "out": out}, site=op.site, **effects),
+    ]
+
+
+@functools.cache
+def _writer(operator: OpOverload) -> Callable[..., Any] | None:
+    """The form of `operator` that takes `out=`. Only for ops whose kernels accept any layout of it."""
+    is_plain = torch.Tag.pointwise in operator.tags or operator in _WRITERS
+    return out_variant(operator) if is_plain else None

@@ -1,0 +1,191 @@
+"""Convolutional networks: channels last from one convolution to the next, and filters packed in the weight cache."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_amp._cache import CachedCasts, Layout
+from thunder_amp._cpu import kernels
+from thunder_amp._ir import Flow, Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
+from thunder_amp._torch import onednn
+from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+# For each convolution, the positions of the images among its arguments.
+_CONVOLUTIONS: dict[Any, tuple[int, ...]] = {aten.convolution.default: (0,), aten.convolution_backward.default: (0, 1)}
+# Besides the pointwise ops, these give their images the layout of those that they get.
+_FOLLOWERS = {aten.native_batch_norm, aten.native_batch_norm_backward, aten.cat, aten.mean, aten.sum}
+_FOLLOWERS |= {aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward, aten.avg_pool2d}
+_FOLLOWERS |= {aten.avg_pool2d_backward, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool2d_backward}
+_FOLLOWERS |= {aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.gelu, aten.hardtanh, aten.hardswish}
+
+
+def _is_image(value: Any) -> bool:
+    """Whether it has four dimensions, and the two layouts differ for it."""
+    if not isinstance(value, Value) or len(shape := value.meta.shape) != 4:
+        return False
+    return shape[1] != 1 and shape[2:] != (1, 1)
+
+
+def _channels_last(meta: TensorMeta) -> TensorMeta:
+    return dense_meta(meta.shape, meta.dtype, meta.device, _CHANNELS_LAST)
+
+
+def is_channels_last(image: Value) -> bool:
+    return image.meta == _channels_last(image.meta)
+
+
+def is_native_convolution(op: Op) -> bool:
+    """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision."""
+    if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
+        return False
+    meta = op.args[0].meta
+    is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
+    return is_low and meta.numel > 0 and kernels.has_native_products(meta.dtype)
+
+
+class _Relayout:
+    """Gives each image that a convolution or its follower makes a channels-last twin, under a new name.
+
+    The old name becomes a copy in eager's layout. It is dropped unless something else reads it.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._twins: dict[str, Value] = {}
+
+    def run(self, trace: Trace) -> list[Op]:
+        storages = Storages(trace)
+        ops: list[Op] = []
+        for op in trace.ops:
+            images = [x for x in op.outputs if _is_image(x)]
+            can_move = (
+                all(x.meta.contiguous for x in images) and storages.mutated.isdisjoint(op.writes) and not op.views
+            )
+            if not can_move or not (is_native_convolution(op) or self._follows(op)):
+                ops.append(op)
+                continue
+            positions = _CONVOLUTIONS.get(op.target)
+            read = [op.args[index] for index in positions] if positions else filter(_is_image, op.inputs)
+            renames = {x.name: self._twin(x, op, ops, storages) for x in read}
+            # Where the layouts coincide, a convolution still gives the strides of the other to dimensions of size 1.
+            made = [x for x in op.outputs if len(x.meta.shape) == 4 and x.meta.contiguous] if positions else images
+            twins = {x.name: Value(self._names.numbered(), _channels_last(x.meta)) for x in made}
+            output = map_leaves(lambda x: twins.get(x.name, x) if isinstance(x, Value) else x, op.output)  # noqa: B023
+            ops.append(op.renamed(renames).from_bsym(output=output))
+            ops += [_as_eagers(twins[x.name], x, op) for x in made]
+            self._twins.update({x.name: twins[x.name] for x in images})
+        return ops
+
+    def _follows(self, op: Op) -> bool:
+        packet = getattr(op.target, "overloadpacket", None)
+        if packet is aten.clone or op.keep or self._twins.keys().isdisjoint(op.reads):
+            return False
+        return (
+            op.is_cast
+            or packet in _FOLLOWERS
+            or (torch.Tag.pointwise in getattr(op.target, "tags", ()) and not op.mutates)
+        )
+
+    def _twin(self, image: Value, reader: Op, ops: list[Op], storages: Storages) -> Value:
+        if image.name in self._twins or is_channels_last(image):
+            return self._twins.get(image.name, image)
+        twin = Value(self._names.numbered(), _channels_last(image.meta))
+        ops.append(_copy(image, twin, torch.channels_last, reader))
+        if storages.group(image.name) not in storages.mutated:
+            self._twins[image.name] = twin
+        return twin
+
+
+def _copy(source: Value, result: Value, layout: torch.memory_format, beside: Op) -> Op:
+    return Op.call(aten.clone.default, (source,), result, {"memory_format": layout}, site=beside.site)
+
+
+def _as_eagers(twin: Value, result: Value, beside: Op) -> Op:
+    if _is_image(result):
+        return _copy(twin, result, torch.contiguous_format, beside)
+    args = twin, list(result.meta.shape), list(result.meta.strides)
+    return Op.call(aten.as_strided.default, args, result, site=beside.site, views={result.name: twin.name})
+
+
+def use_channels_last(pair: Pair, context: Context) -> Pair:
+    """Needs simplified traces. What leaves them, and what any other op reads, keeps eager's strides."""
+    if not any(map(is_native_convolution, pair.forward.ops)):
+        return pair
+    forward, backward = pair = aligned(pair)
+    relayout = _Relayout(forward.namer)
+    return rejoined("Channels last", pair, relayout.run(forward), relayout.run(backward) if backward else [])
+
+
+def drop_unread_results(pair: Pair, context: Context) -> Pair:
+    """Needs a simplified forward. Batch norm and max pooling can be fused where only their first result is read."""
+    flow = Flow(pair.forward)
+    changed = {}
+    for op in pair.forward.ops:
+        if op.target in (aten.native_batch_norm.default, aten.max_pool2d_with_indices.default) and not op.mutates:
+            first, *others = op.output
+            if first.meta.device.type == "cpu" and not any(map(flow.readers, others)):
+                changed[op] = op.from_bsym(output=(first, *[None] * len(others)))
+    ops = [changed.get(op, op) for op in pair.forward.ops]
+    return Pair(pair.forward.derive("Removal of unread results", ops), pair.backward) if changed else pair
+
+
+def packed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: onednn.Geometry) -> Tensor:
+    """`weight` is the cache's copy: plain when it is new, and packed once it has been reused."""
+    if weight.is_mkldnn:
+        return onednn.convolution(x, weight, bias, geometry)
+    padding, stride, dilation, groups = geometry
+    return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _geometry(op: Op, filters: Value) -> onednn.Geometry | None:
+    if op.target is not aten.convolution.default or not is_native_convolution(op) or op.reads.count(filters.name) != 1:
+        return None
+    x, weight, _, stride, padding, dilation, transposed, _, groups = op.args
+    if (
+        transposed
+        or weight.name != filters.name
+        or not all(map(is_channels_last, (x, op.output)))
+        or filters.meta.numbers
+    ):
+        return None
+    return _both(padding), _both(stride), _both(dilation), groups
+
+
+def _both(sizes: Sequence[int]) -> tuple[int, int]:
+    return sizes[0], sizes[-1]
+
+
+def pack_filters(pair: Pair, context: Context) -> Pair:
+    """Needs the weight cache's look-ups. Without a backward, they then ask for each convolution's packed filters."""
+    if pair.backward is not None:
+        return pair
+    trace, flow = pair.forward, Flow(pair.forward)
+    changed: dict[Op, Op] = {}
+    for lookup in trace.ops:
+        if not isinstance(lookup.target, CachedCasts):
+            continue
+        requests = list(lookup.target.requests)
+        for index, copy in enumerate(lookup.output):
+            readers = flow.readers(copy)
+            geometries = {_geometry(op, copy) for op in readers}
+            if len(geometries) != 1 or (geometry := geometries.pop()) is None:
+                continue
+            # The input's shape is only a hint, so that traces for other shapes share the copy.
+            pack = functools.partial(
+                onednn.pack_filters, geometry=geometry, input_shape=readers[0].args[0].meta.example_shape
+            )
+            requests[index] = replace(requests[index], layout=Layout(f"packed for {geometry}", pack))
+            changed |= {
+                op: Op.call(packed_convolution, (*op.args[:3], geometry), op.output, site=op.site) for op in readers
+            }
+        changed[lookup] = lookup.from_bsym(target=CachedCasts(requests, lookup.target.lifetime))
+    if not any(op.target is packed_convolution for op in changed.values()):
+        return pair
+    return Pair(trace.derive("Packing of filters", [changed.get(op, op) for op in trace.ops]), None)

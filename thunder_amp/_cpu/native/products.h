@@ -1,0 +1,103 @@
+// Small matrix products with AVX-512, for one thread. They work on words: a float32, or a pair of bfloat16.
+#include <immintrin.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+namespace {
+
+using bf16 = uint16_t;
+using Word = uint32_t;
+
+constexpr int64_t kLanes = 16;
+
+int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
+__mmask16 first(int64_t count) { return count >= kLanes ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+
+__m512 add_product(__m512 sum, const float* a, __m512i b) {
+  return _mm512_fmadd_ps(_mm512_set1_ps(*a), _mm512_castsi512_ps(b), sum);
+}
+
+__m512 add_product(__m512 sum, const bf16* a, __m512i b) {
+  Word pair;
+  std::memcpy(&pair, a, sizeof pair);
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)b);
+}
+
+// The left factor of a product: where its word (row, step) lies.
+template <class T>
+struct Left {
+  const T* data;
+  int64_t row, step;
+  Left from(int64_t first_row) const { return {data + first_row * row, row, step}; }
+};
+
+template <int Rows, int Vectors, class T>
+void tile(Left<T> a, const Word* b, int64_t b_step, int64_t steps, float* c, int64_t c_row, bool add) {
+  __m512 sums[Rows][Vectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i)
+    sums[i / Vectors][i % Vectors] = _mm512_maskz_loadu_ps(-add, c + i / Vectors * c_row + i % Vectors * kLanes);
+  for (int64_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row)
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v)
+        sums[row][v] = add_product(sums[row][v], a.data + row * a.row + step * a.step,
+                                   _mm512_loadu_si512(b + step * b_step + v * kLanes));
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i)
+    _mm512_storeu_ps(c + i / Vectors * c_row + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+}
+
+template <int Vectors, class T>
+void panel(Left<T> a, const Word* b, int64_t b_step, int64_t rows, int64_t steps, float* c, int64_t c_row, bool add) {
+  constexpr int kRows = Vectors == 4 ? 4 : 8;
+  int64_t row = 0;
+  for (; row + kRows <= rows; row += kRows)
+    tile<kRows, Vectors>(a.from(row), b, b_step, steps, c + row * c_row, c_row, add);
+  for (; row < rows; ++row) tile<1, Vectors>(a.from(row), b, b_step, steps, c + row * c_row, c_row, add);
+}
+
+// c = a b, or c += a b. Each step takes a column of a's words and a row of b's. `columns` is a multiple of 16.
+template <class T>
+void multiply(Left<T> a, const Word* b, int64_t b_step, int64_t rows, int64_t columns, int64_t steps, float* c,
+              int64_t c_row, bool add) {
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= columns; at += 4 * kLanes) panel<4>(a, b + at, b_step, rows, steps, c + at, c_row, add);
+  for (; at + 2 * kLanes <= columns; at += 2 * kLanes) panel<2>(a, b + at, b_step, rows, steps, c + at, c_row, add);
+  if (at < columns) panel<1>(a, b + at, b_step, rows, steps, c + at, c_row, add);
+}
+
+// Transposes a matrix of words whose rows are `stride` elements apart. Zeros pad each new row to a multiple of 16.
+template <class T>
+void transpose(const T* from, int64_t stride, int64_t rows, int64_t words, Word* to, int64_t to_step) {
+  const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  for (int64_t row = 0; row < rows; row += kLanes)
+    for (int64_t word = 0; word < words; word += kLanes) {
+      const T* corner = from + row * stride + word * (sizeof(Word) / sizeof(T));
+      __m512i square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = _mm512_maskz_loadu_epi32(row + i < rows ? first(words - word) : 0, corner + i * stride);
+#pragma GCC unroll 4
+      for (int round = 0; round < 4; ++round) {  // four perfect shuffles transpose it
+        __m512i mixed[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i)
+          mixed[i] = _mm512_permutex2var_epi32(square[i / 2], i % 2 ? high : low, square[i / 2 + kLanes / 2]);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        if (word + i < words) _mm512_storeu_si512(to + (word + i) * to_step + row, square[i]);
+    }
+}
+
+}  // namespace

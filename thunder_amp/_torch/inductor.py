@@ -1,0 +1,75 @@
+"""Inductor's compiler for one graph, and its tools."""
+
+import ctypes
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_amp._torch.tracing import TracingContext, tracing_context
+
+
+def has_triton() -> bool:
+    from torch.utils._triton import has_triton
+
+    return has_triton()
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except Exception:
+        return False
+    return True
+
+
+def settings(values: dict[str, Any]) -> Any:
+    from torch._inductor import config
+
+    return config.patch(values)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def stored(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Inside a graph: the same values, written to memory rather than worked out again for each reader."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    result: torch.Tensor = force_stride_order(tensor, strides)
+    return result
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: Sequence[torch.Tensor]) -> Any:
+    """A function that takes a list of the inputs. Its results have the strides of `expected`."""
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.virtualized import V
+
+    fake_mode = expected[0].fake_mode  # type: ignore[attr-defined]
+    output = graph.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(expected)))
+    output.meta["original_output_strides"] = [x.stride() for x in expected]
+    with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)):
+        return compile_fx_inner(graph, list(inputs)).current_callable  # type: ignore[attr-defined]
+
+
+def with_cpu_allocator(compiled: Any, empty_strided: Callable[..., torch.Tensor]) -> Any:
+    """A copy of what `compile_graph` gave that makes its CPU tensors with `empty_strided(shape, strides, dtype)`."""
+    function = getattr(compiled, "__func__", compiled)
+    copy = types.FunctionType(
+        function.__code__, {**function.__globals__, "empty_strided_cpu": empty_strided}, closure=function.__closure__
+    )
+    return copy if function is compiled else types.MethodType(copy, compiled.__self__)
+
+
+def build_library(source: str, flags: Sequence[str]) -> ctypes.CDLL:
+    from torch._inductor.codecache import CppCodeCache
+
+    library: ctypes.CDLL = CppCodeCache.load_async(source, "cpu", extra_flags=tuple(flags))()
+    return library

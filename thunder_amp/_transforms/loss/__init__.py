@@ -1,0 +1,12 @@
+"""Cross-entropy over many classes, without a tensor of log-probabilities.
+
+_match    finds a log-softmax whose result only a loss reads, with its backward
+_softmax  the passes over the logits
+_rows     the loss and its gradient from a few numbers for each row
+_blocks   the output layer and those numbers, a block of classes at a time
+_rewrite  puts these in the place of what was found
+"""
+
+from thunder_amp._transforms.loss._rewrite import fuse_losses
+
+__all__ = ["fuse_losses"]
