@@ -1,97 +1,105 @@
-"""Time per step beside eager autocast, torch.compile and stock Thunder, interleaved in one run.
+"""Time per step beside eager PyTorch and torch.compile, interleaved in one run.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--peers eager compile frozen thunder] [--seconds 10] [--chart FILE]
+    python benchmarks/speed.py [WORKLOAD ...] [--peers ...] [--seconds 10] [--caching-allocator] [--chart FILE]
 
 Each round times every contender in turn, so that a busy moment hurts all alike. The figure is the median round.
 """
 
 import argparse
-import functools
+import gc
+import os
 import platform
+import resource
 import statistics
+import sys
 import time
 import warnings
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import thunder
 import torch
-from rich.console import Console
-from rich.table import Table
+from limits import least_seconds, machine_limits
 from torch._inductor import config as inductor_config
-from workloads import WORKLOADS, distilgpt2
+from workloads import WORKLOADS, Compiler, Step
 
 import thunder_amp
 
-Compiler = Callable[[Any], Any]
-GENERATION, NEW_TOKENS = "gpt2-generate", 16
-COMPILERS: dict[str, Compiler] = {
-    "eager": lambda model: model,
-    "compile": torch.compile,
-    "frozen": torch.compile,  # with freezing=True, which ignores later changes of the weights
-    "thunder": thunder.jit,
-    # Pretrained weights are mapped from a file, where writes cannot be watched; "always" keeps their copies too.
-    "thunder_amp": functools.partial(thunder_amp.jit, weight_cache="always"),
+
+class Contender(NamedTuple):
+    compiler: Compiler
+    autocast: bool = True
+    freezes: bool = False  # it ignores later changes of the weights, and so cannot train
+
+
+OURS = "thunder_amp"
+CONTENDERS = {
+    "eager": Contender(lambda model: model),
+    "compile": Contender(torch.compile),
+    "float32": Contender(lambda model: model, autocast=False),
+    "float32-compile": Contender(torch.compile, autocast=False),
+    "frozen": Contender(torch.compile, freezes=True),
+    "thunder": Contender(thunder.jit),
+    OURS: Contender(thunder_amp.jit),
 }
+HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# What a user of this machine would choose between.
+RIVALS = ["eager", "compile"] + ([] if HAS_BFLOAT16 else ["float32", "float32-compile"])
+# With these, glibc keeps the memory that is freed.
+CACHING_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_TOP_PAD_": str(1 << 28)}
+WARM_UP_STEPS = 4
 
 
-def generation(compiler: Compiler) -> Callable[[], Any]:
-    model, prompt = distilgpt2().eval(), torch.arange(100, 108)[None]
-    if isinstance(compiler, functools.partial):
-        model = compiler(model)
-    else:  # the others' wrappers would pass generate() on to the uncompiled model
-        model.forward = compiler(model.forward)
+@dataclass
+class Timing:
+    step: Step
+    repeats: int
+    seconds: list[float] = field(default_factory=list)
+    faults: list[float] = field(default_factory=list)
 
-    def generate() -> Any:
-        with torch.autocast("cpu", torch.bfloat16):
-            return model.generate(prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, pad_token_id=0)
+    def run_round(self) -> None:
+        faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.perf_counter()
+        for _ in range(self.repeats):
+            self.step()
+        self.seconds.append((time.perf_counter() - start) / self.repeats)
+        self.faults.append((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) / self.repeats)
 
-    return generate
 
-
-def warmed_up(name: str, contender: str) -> tuple[Callable[[], Any], float] | None:
-    """A step that has been compiled, and roughly its time. None if this contender cannot run the workload."""
-    compiler = COMPILERS[contender]
-    slow = name == GENERATION or WORKLOADS[name].pretrained
-    if contender == "thunder_amp" and not slow:
-        compiler = thunder_amp.jit
+def warmed_up(name: str, contender: str) -> Timing | None:
+    """None if this contender cannot run the workload."""
+    compiler, autocast, freezes = CONTENDERS[contender]
+    if freezes and WORKLOADS[name].training:
+        return None
     try:
-        with inductor_config.patch(freezing=contender == "frozen"):
-            step = generation(compiler) if name == GENERATION else WORKLOADS[name].prepare(compiler)
-            for _ in range(1 if contender == "eager" and slow else 2 if slow else 3):
+        with inductor_config.patch(freezing=freezes):
+            step = WORKLOADS[name].prepare(compiler, autocast)
+            for _ in range(WARM_UP_STEPS):
                 start = time.perf_counter()
                 step()
     except Exception as error:
-        if contender == "thunder_amp":
+        if contender == OURS:
             raise
-        print(f"{contender} fails on {name}: {type(error).__name__}")
+        print(f"{contender} fails on {name}: {type(error).__name__}", file=sys.stderr)
         return None
-    return step, time.perf_counter() - start
+    return Timing(step, repeats=max(1, int(0.05 / (time.perf_counter() - start))))
 
 
-def measure(name: str, peers: list[str], seconds: float) -> dict[str, float]:
-    """Seconds per step (per token, for generation) of each contender that can run the workload."""
+def measure(name: str, contenders: list[str], seconds: float) -> dict[str, Timing]:
     torch._dynamo.reset()
-    training = name != GENERATION and WORKLOADS[name].training
-    names = [peer for peer in peers if peer != "frozen" or not training] + ["thunder_amp"]
-    steps = {contender: ready for contender in names if (ready := warmed_up(name, contender))}
-    rounds: dict[str, list[float]] = {contender: [] for contender in steps}
+    thunder_amp.clear_cache()
+    gc.collect()
+    timings = {contender: timing for contender in contenders if (timing := warmed_up(name, contender))}
     end = time.perf_counter() + seconds
-    while len(rounds["thunder_amp"]) < 3 or time.perf_counter() < end:
-        for contender, (step, estimate) in steps.items():
-            repeats = max(1, int(0.05 / estimate))
-            start = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            rounds[contender].append((time.perf_counter() - start) / repeats)
-    per = NEW_TOKENS if name == GENERATION else 1
-    return {contender: statistics.median(times) / per for contender, times in rounds.items()}
+    while len(timings[OURS].seconds) < 5 or time.perf_counter() < end:
+        for timing in timings.values():
+            timing.run_round()
+    return timings
 
 
 def speed_ups(times: dict[str, float]) -> dict[str, float]:
-    """Each contender's speed as a multiple of the faster of eager and torch.compile."""
-    best = min(times[peer] for peer in ("eager", "compile") if peer in times)
+    """Each contender's speed as a multiple of the fastest rival's."""
+    best = min(times[rival] for rival in RIVALS if rival in times)
     return {contender: best / seconds for contender, seconds in times.items()}
 
 
@@ -99,8 +107,9 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(8, 0.7 * len(results) + 1), layout="constrained")
-    colours = ("#bbbbbb", "#888888", "#66ccee", "#ccbb44", "#aa3377")
-    for offset, (contender, colour) in enumerate(zip(COMPILERS, colours, strict=True)):
+    colours = ("#bbbbbb", "#888888", "#ccbb44", "#ee8866", "#66ccee", "#228833", "#aa3377")
+    shown = [pair for pair in zip(CONTENDERS, colours, strict=True) if any(pair[0] in t for t in results.values())]
+    for offset, (contender, colour) in enumerate(shown):
         ratios = {row: speed_ups(t)[contender] for row, t in enumerate(results.values()) if contender in t}
         widths = [ratio - 1 for ratio in ratios.values()]
         bars = axes.barh([row + 0.17 * offset for row in ratios], widths, 0.16, left=1, color=colour, label=contender)
@@ -114,29 +123,42 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    everything, peers = [*WORKLOADS, GENERATION], [name for name in COMPILERS if name != "thunder_amp"]
+def parse_arguments() -> argparse.Namespace:
+    peers = [name for name in CONTENDERS if name != OURS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(everything))
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--peers", nargs="+", choices=peers, default=[*RIVALS, "float32", "frozen"])
     parser.add_argument("--seconds", type=float, default=10, help="for each workload, after compilation")
+    parser.add_argument("--caching-allocator", action="store_true", help="have glibc keep freed memory, for all")
     parser.add_argument("--chart", type=Path, help="a PNG file to draw the ratios in")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(everything):
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(sorted(unknown))}")
-    warnings.simplefilter("ignore", DeprecationWarning)
-    contenders = [*dict.fromkeys(["eager", *arguments.peers]), "thunder_amp"]
+    return arguments
 
-    native = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    title = f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads, native bf16: {native}"
-    table, results = Table("workload", *contenders, title=title, caption="ms per step (speed-up)"), {}
-    for name in arguments.workloads or everything:
-        times = results[name] = measure(name, contenders[:-1], arguments.seconds)
-        ratios = speed_ups(times)
-        cells = [f"{times[c] * 1e3:.4g} ({ratios[c]:.2f})" if c in times else "-" for c in contenders]
-        table.add_row(name, *cells)
-        print(name, *cells, sep=" | ", flush=True)
-    Console(width=130).print(table)
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.caching_allocator and not CACHING_ALLOCATOR.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **CACHING_ALLOCATOR})
+    warnings.simplefilter("ignore", DeprecationWarning)
+    warnings.simplefilter("error", thunder_amp.FallbackWarning)
+    contenders = [*dict.fromkeys(["eager", *arguments.peers]), OURS]
+    limits = machine_limits(torch.bfloat16 if HAS_BFLOAT16 else torch.float32)
+    print(
+        f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads, {limits}; ms per step\n"
+    )
+    columns = [*contenders, "Speed-up", "Of the limit", "Page faults"]
+    print(f"| Workload | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    results = {}
+    for name in arguments.workloads or WORKLOADS:
+        timings = measure(name, contenders, arguments.seconds)
+        times = results[name] = {contender: statistics.median(t.seconds) for contender, t in timings.items()}
+        cells = [f"{times[contender] * 1e3:.4g}" if contender in times else "" for contender in contenders]
+        share = least_seconds(timings["eager"].step, limits) / times[OURS]
+        cells += [f"{speed_ups(times)[OURS]:.2f}", f"{share:.0%}", f"{statistics.median(timings[OURS].faults):.0f}"]
+        print(f"| {WORKLOADS[name].description} | {' | '.join(cells)} |", flush=True)
+        del timings
     if arguments.chart:
         draw(results, arguments.chart)
 

@@ -1,0 +1,36 @@
+"""The least time that a step could take on this machine: its products at full speed, or its weights read once."""
+
+import timeit
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import Step
+
+# Weights of more bytes than this come from memory each time, not from the CPU's cache.
+CACHE_BYTES = 64 << 20
+
+
+class Limits(NamedTuple):
+    flops: float
+    bytes_per_second: float
+
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bytes_per_second / 1e9:.0f} GB/s"
+
+
+def machine_limits(dtype: torch.dtype) -> Limits:
+    square, out, long = torch.randn(1024, 1024).to(dtype), torch.empty(1024, 1024, dtype=dtype), torch.ones(1 << 26)
+    product = min(timeit.repeat(lambda: torch.mm(square, square, out=out), number=1, repeat=50))
+    reading = min(timeit.repeat(long.sum, number=1, repeat=20))
+    return Limits(2 * 1024**3 / product, long.nbytes / reading)
+
+
+def least_seconds(step: Step, limits: Limits) -> float:
+    """`step` must be eager's. Its flash attention is not counted."""
+    calls: list[Any] = []
+    with step.model.register_forward_hook(lambda *_: calls.append(None)), FlopCounterMode(display=False) as counter:
+        step()
+    weight_bytes = 2 * sum(weight.numel() for weight in step.model.parameters())
+    read = weight_bytes * len(calls) if weight_bytes > CACHE_BYTES else 0
+    return max(counter.get_total_flops() / limits.flops, read / limits.bytes_per_second)
