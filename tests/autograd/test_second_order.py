@@ -85,7 +85,23 @@ class Recurrent(nn.GRU):
         return super().forward(x)[0]
 
 
+def with_backward_hooks():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    module[0].register_full_backward_pre_hook(lambda module, grads: (grads[0] / 2,))
+    module[1].register_full_backward_hook(lambda module, grads, _: (grads[0] * 3,))
+    return module
+
+
+def hooked_and_overwritten(x):
+    x = x * 2
+    x.register_hook(lambda grad: None if grad is None else grad * 3)
+    return x.tanh_()
+
+
 MIDDLES = {
+    "a module's backward hooks": with_backward_hooks,
+    "a hook on what is then overwritten": lambda: hooked_and_overwritten,
+    "a Function in a checkpoint": lambda: lambda x: checkpoint(Scaled.apply, x, use_reentrant=False),
     "dropout": lambda: nn.Sequential(nn.Dropout(0.5), nn.SiLU(), nn.Dropout(0.25)),
     "in place": lambda: nn.Sequential(nn.SiLU(inplace=True), nn.Linear(4, 4), nn.LeakyReLU(0.2, inplace=True)),
     "norms": lambda: nn.Sequential(nn.Mish(), nn.BatchNorm1d(4), nn.GroupNorm(1, 4), nn.LayerNorm(4)),
@@ -239,7 +255,6 @@ def test_eagers_errors(jit):
 
 
 def test_what_cannot_be_replayed_says_so():
-    model, x = Around(nn.Tanh()), torch.randn(5, 4, requires_grad=True)
-    model.middle.register_full_backward_hook(lambda *_: None)
-    with pytest.raises(thunder_amp.UnsupportedError, match="module's backward hook"):
+    model, x = Around(lambda x: checkpoint(smooth, x, use_reentrant=False)), torch.randn(5, 4, requires_grad=True)
+    with pytest.raises(thunder_amp.UnsupportedError, match="inside a checkpoint"):
         penalty(unfused(model)(x), x)

@@ -156,7 +156,7 @@ class _EagerPass:
         outputs = {index: x for index, ref in call.outputs.items() if (x := ref()) is not None}
         # The caller may have written into one since.
         outputs = {index: x for index, x in outputs.items() if x.is_leaf or getattr(x.grad_fn, "call", None) is call}
-        replay = self._backward.sources.replay(held, saved, outputs)
+        replay = self._backward.sources.replay(held, saved, outputs, call.late)
         hooks = {index: getattr(x, HOOKS_OF_TENSOR) for index, x in outputs.items()}
         for index, found in (hooks | {index: ref() for index, ref in call.hooks.items()}).items():
             if found:

@@ -13,6 +13,8 @@ from thunder_amp._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 
+_READ_NO_VALUES = (aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.rand_like.default)
+
 
 class Way(enum.Enum):
     COMPUTE = enum.auto()
@@ -74,7 +76,7 @@ class Planner:
         for op in self._ops:
             for name in (*op.writes, *op.mutates):
                 sharing[self._memory(name)].update((name, self._memory(name)))
-            computable = known.issuperset(op.reads) and self._is_repeatable(op)
+            computable = (op.target in _READ_NO_VALUES or known.issuperset(op.reads)) and self._is_repeatable(op)
             if op.target is get_random_state:  # a checkpoint's
                 knows_random_state, computable = knows_random_state or op.output.name in plan.supplied, False
             elif _draws(op) or "seed" in op.sym.name:

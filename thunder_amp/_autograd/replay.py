@@ -10,9 +10,19 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.hooks import BackwardHook
 
 from thunder_amp._autograd.plan import Plan, Way, opaque_call_of, operator_of
-from thunder_amp._capture import Capture, FunctionStep, Link, OpStep, RandomState, get_random_state, swap_random_state
+from thunder_amp._capture import (
+    Capture,
+    FunctionStep,
+    HookStep,
+    Link,
+    OpStep,
+    RandomState,
+    get_random_state,
+    swap_random_state,
+)
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value, leaves, map_leaves
 from thunder_amp._torch.autograd import run_engine
@@ -82,11 +92,19 @@ class _LaterHooks:
 
 class Replay:
     def __init__(
-        self, capture: Capture, plan: Plan, available: Mapping[str, Any], outputs: Mapping[int, Tensor]
+        self,
+        capture: Capture,
+        plan: Plan,
+        available: Mapping[str, Any],
+        outputs: Mapping[int, Tensor],
+        late: Sequence[Any],
     ) -> None:
         self._capture, self._plan, self._real_outputs = capture, plan, outputs
         self._available = {name: available[name] for name in plan.supplied}
         self._values = {name: x for name, x in self._available.items() if not isinstance(x, Tensor)}
+        assert capture.backward is not None
+        self._values.update(zip((x.name for x in capture.backward.args[::-1]), late[::-1], strict=False))
+        self._module_hooks: dict[str, BackwardHook] = {}
         self._detached: dict[str, Tensor] = {}
         self._function_results: dict[tuple[int, int], Tensor] = {}
         self._stand_ins: dict[int, Tensor] = {}  # for the outputs
@@ -109,6 +127,8 @@ class Replay:
             for step in script.steps:
                 if isinstance(step, FunctionStep):
                     self._apply_function(step)
+                elif isinstance(step, HookStep):
+                    self._tensor(step.link).register_hook(self._values[step.hook.name])
                 else:
                     self._run_op(step)
             for index, link in script.roots.items():
@@ -238,11 +258,31 @@ class Replay:
     def _apply_function(self, step: FunctionStep) -> None:
         # A backward may return a gradient for any tensor, even one that needs none.
         inputs = [torch.empty(0) if link is None else self._tensor(link) for link in step.inputs]
+        results = self._call_function(step, inputs) if step.module_hooks is None else self._hang_hooks(step, inputs)
+        given = {link.value.name for link in step.inputs if link is not None}
+        for index, (x, result) in enumerate(zip(step.results, results, strict=True)):
+            if x is not None and result is not None:
+                self._function_results[step.number, index] = result
+                if x.name not in given:
+                    self._values[x.name] = result
+
+    def _hang_hooks(self, step: FunctionStep, inputs: list[Tensor]) -> list[Tensor | None]:
+        place = step.module_hooks
+        assert place is not None
+        if (hooks := self._module_hooks.get(place.late[0].name)) is None:
+            hooks = self._module_hooks[place.late[0].name] = BackwardHook(*map_leaves(self._evaluate, place.late))
+            hooks.setup_input_hook((None,) * place.arguments)  # in case none of them needs a gradient
+        tensors = iter(inputs)
+        values = tuple(next(tensors) if is_tensor else None for is_tensor in place.is_tensor)
+        hooked = hooks.setup_output_hook(values) if place.on_results else hooks.setup_input_hook(values)
+        return [x for x in hooked if x is not None]
+
+    def _call_function(self, step: FunctionStep, inputs: list[Tensor]) -> list[Tensor | None]:
         results = [None if x is None else self._values[x.name].detach() for x in step.results]
         by_name = {x.name: result for x, result in zip(step.results, results, strict=True) if x is not None}
         for index, result in enumerate(results):
             if result is not None:
-                self._function_results[step.number, index] = result
+                self._function_results[step.number, index] = result  # its state may hold them
 
         def saved(link: Link | None) -> Tensor | None:
             if link is not None and not link.attached and link.value.name in by_name:
@@ -264,8 +304,7 @@ class Replay:
         function.prepare = prepare
         function.apply(*inputs)
         del function.prepare
-        given = {link.value.name for link in step.inputs if link is not None}
-        self._values.update({name: result for name, result in by_name.items() if name not in given})
+        return results
 
 
 def _replace(index: int, gradient: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -53,7 +53,9 @@ class Sources:
             held[index] = place_in_graph(held[index])
         return Held(held, versions_of([inputs[index] for index in self._kept]), random_state)
 
-    def replay(self, held: Held, saved: Mapping[int, Any], outputs: Mapping[int, torch.Tensor]) -> Replay:
+    def replay(
+        self, held: Held, saved: Mapping[int, Any], outputs: Mapping[int, torch.Tensor], late: Sequence[Any]
+    ) -> Replay:
         """`saved` has the saved values that are still there, and `outputs` the real outputs, both by place."""
         script, inputs = self._capture.script, self._capture.forward.args
         if script.obstacle is not None:
@@ -67,7 +69,7 @@ class Sources:
         values.update({inputs[index].name: held.inputs[index] for index in unchanged})
         values.update({self._saved[index].name: value for index, value in saved.items()})
         plan = self._planner.plan(values, held.random_state is not None)
-        replay = Replay(self._capture, plan, values, outputs)
+        replay = Replay(self._capture, plan, values, outputs, late)
         with outside_vmap(), torch.random.fork_rng(self._gpus):
             replay.run(held.inputs, self._gpus, held.random_state)
         return replay

@@ -6,7 +6,7 @@ from thunder_amp._capture.graph import Graph
 from thunder_amp._capture.python.guards import Check, GuardStep
 from thunder_amp._capture.python.torch_api import ORIGINAL, traced_as, uncompiled
 from thunder_amp._capture.result import Capture, OutputKind
-from thunder_amp._capture.script import FunctionStep, Link, OpStep
+from thunder_amp._capture.script import FunctionStep, HookStep, Link, OpStep
 from thunder_amp._capture.session import capture
 from thunder_amp._capture.tensors.checkpoint import RandomState, get_random_state, swap_random_state
 from thunder_amp._capture.tensors.fakes import SizeHistory
@@ -21,6 +21,7 @@ __all__ = [
     "FunctionStep",
     "Graph",
     "GuardStep",
+    "HookStep",
     "Link",
     "OpStep",
     "OpaqueCall",

@@ -164,7 +164,6 @@ class Assembly:
                 raise UnsupportedError("The function puts a hook on a tensor from outside, and then writes into it.")
             else:
                 noted.late = self.for_backward(noted.hook)
-                self.recorder.history.obstacle = "the hook of a tensor that is then overwritten"
 
     def _refuse_used_handles(self) -> None:
         """They belong to the fakes. One that the function used or kept has become a constant of the generated code."""

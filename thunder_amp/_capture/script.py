@@ -11,11 +11,11 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from thunder_amp._capture.backward import flat
-from thunder_amp._capture.tensors.history import Edge, Origin, View
+from thunder_amp._capture.tensors.history import Edge, ModuleHooks, Origin, View
 from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Number, Op, Value, leaves
+from thunder_amp._ir import Handle, Number, Op, Value, leaves
 from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, set_grad_mode
 from thunder_amp._torch.pytree import tree_leaves, tree_map
 
@@ -48,16 +48,33 @@ class FunctionStep:
     saved: list[Link | None]
     inputs: list[Link | None]  # None for an argument that needs no gradient
     results: list[Value | None]
+    module_hooks: ModuleHooks | None  # set if it only exists to carry these
+
+    @property
+    def state(self) -> list[Link]:
+        """The tensors that its backward can reach."""
+        return [x for x in tree_leaves((self.closure, self.attributes, self.saved)) if isinstance(x, Link)]
 
     @property
     def values(self) -> list[Value]:
-        state = tree_leaves((self.closure, self.attributes, self.saved, self.inputs))
-        return [*(x.value for x in state if isinstance(x, Link)), *(x for x in self.results if x is not None)]
+        links = [*self.state, *filter(None, self.inputs)]
+        return [*(link.value for link in links), *(x for x in self.results if x is not None)]
+
+
+@dataclass(frozen=True)
+class HookStep:
+    """The hook of a tensor that is overwritten later."""
+
+    link: Link
+    hook: Handle
+
+
+Step = OpStep | FunctionStep | HookStep
 
 
 @dataclass
 class Script:
-    steps: list[OpStep | FunctionStep] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     roots: dict[int, Link] = field(default_factory=dict)  # the differentiable outputs
     saved: set[str] = field(default_factory=set)  # what autograd saves: more than the first derivatives read
     hooked: list[int] = field(default_factory=list)  # the outputs that the function put a hook on
@@ -124,9 +141,9 @@ class _Writer:
     def function_step(self, node: Any, number: int) -> FunctionStep:
         function = getattr(class_of(node), "original", class_of(node))
         backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
-        saved = saved_by(node)
+        saved = self.history.saved.get(node) or saved_by(node)
         if not all(x is None or isinstance(x, torch.Tensor) for x in saved):
-            raise UnsupportedError(f"the custom Function {function.__name__} inside a checkpoint")
+            raise UnsupportedError(f"the registered backward of {function.__name__} inside a checkpoint")
         cells = {index: cell.cell_contents for index, cell in enumerate(getattr(backward, "__closure__", None) or ())}
         closure = {index: self._template(_in_callers_grad_mode(x)) for index, x in cells.items()}
         edges = (edge for edge in node.next_functions if edge[0] is not None)
@@ -138,20 +155,29 @@ class _Writer:
             saved=[None if x is None else self.link_to(x) for x in saved],
             inputs=[self._input(next(edges)) if needed else None for needed in node.needs_input_grad],
             results=[self.names.get((node, index)) for index in range(count_results(node))],
+            module_hooks=self.history.module_hooks.get(node),
         )
 
-    def steps(self, ops: list[Op]) -> list[OpStep | FunctionStep]:
+    def steps(self, ops: list[Op]) -> list[Step]:
         """A Function comes right after the last op that makes one of its values."""
         made_after = {name: index + 1 for index, op in enumerate(ops) for name in op.writes}
-        functions_after: dict[int, list[FunctionStep]] = defaultdict(list)
-        position = 0
+        following: dict[int, list[Step]] = defaultdict(list)
+        position, after_function = 0, {}
         for node, number in self.functions.items():
             step = self.function_step(node, number)
             position = max([position, *(made_after.get(x.name, 0) for x in step.values)])
-            functions_after[position].append(step)
-        steps: list[OpStep | FunctionStep] = [*functions_after[0]]
+            following[position].append(step)
+            after_function[node] = position
+        for noted in self.history.hooks:
+            if noted.late is not None and (edge := (noted.node, noted.result)) in self.history.names:
+                link = self.link(self.history.names[edge], edge)
+                position = after_function.get(noted.node, made_after.get(link.value.name, 0))
+                following[position].append(HookStep(link, noted.late))
+            elif noted.late is not None:
+                raise UnsupportedError("the hook of a view that is then overwritten")
+        steps: list[Step] = [*following[0]]
         for position, op in enumerate(ops, 1):
-            steps += [self.op_step(op), *functions_after.get(position, ())]
+            steps += [self.op_step(op), *following.get(position, ())]
         return steps
 
 
@@ -183,10 +209,10 @@ def write_script(recorder: Recorder, calls: list[Op], outputs: Sequence[Any], no
         saved={names[id(x)] for node in nodes for x in saved_by(node) if id(x) in names},
         hooked=[index for index, x in enumerate(outputs) if any(noted.fake is x for noted in history.hooks)],
         lasting=[i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or x.is_leaf and x.requires_grad],
-        obstacle=history.obstacle,
     )
     try:
         script.steps = writer.steps(list(flat(calls)))
+        script.saved.update(x.value.name for step in script.steps if isinstance(step, FunctionStep) for x in step.state)
     except (UnsupportedError, ValueError) as error:  # the latter for an empty cell; the first order needs no script
         script.obstacle = str(error)
     return script

@@ -65,9 +65,18 @@ class AutogradApi:
         for name in _METHODS:
             if (method := get(name)) is not getattr(torch.autograd.Function, name):
                 interpreted = self._torch_api.inside(self._torch_api.modules, self._machine.callback(method))
-                members[name] = staticmethod(functools.wraps(method)(interpreted))
+                members[name] = staticmethod(functools.wraps(method)(self._noting_saved(interpreted)))
         twin: Any = type(function)(function.__name__, (torch.autograd.Function,), members)
         return twin.apply(*map(self._recorder.fake, args), **{key: self._recorder.fake(x) for key, x in kwargs.items()})
+
+    def _noting_saved(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if args and isinstance(ctx := args[0], torch.autograd.function.BackwardCFunction) and ctx.to_save:
+                self._recorder.history.saved[ctx] = ctx.to_save
+            return result
+
+        return call
 
     def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._torch_api.inside(self._torch_api.modules, self._machine.callback(function))

@@ -41,7 +41,18 @@ class TensorHook:
     hook: Callable[..., Any]
     handle: RemovableHandle  # of the hook that stands for it on the fake
     node: Any  # the fake's at the time
+    result: int  # which of the node's it was
     late: Handle | None = None  # set if the backward trace is to call the hook
+
+
+@dataclass(frozen=True)
+class ModuleHooks:
+    """Where the backward hooks of one call of a module hang: on a node for its arguments, and one for its results."""
+
+    late: tuple[Handle, tuple[Handle, ...], tuple[Handle, ...]]  # the module, its hooks and its pre-hooks
+    arguments: int
+    on_results: bool
+    is_tensor: tuple[bool, ...]  # for each of the arguments, or of the results
 
 
 @dataclass
@@ -64,7 +75,8 @@ class History:
         self.names: dict[Edge, Value] = {}  # also of tensors that have since been written into
         self.hooks: list[TensorHook] = []
         self.sealed: list[Sealed] = []
-        self.obstacle: str | None = None  # something in the graph that a replay could not rebuild
+        self.module_hooks: dict[Any, ModuleHooks] = {}  # by node
+        self.saved: dict[Any, Any] = {}  # by a custom Function's node; a checkpoint keeps the node itself from knowing
 
     def note(self, op: Op, arguments: Any) -> None:
         """`arguments` are the fakes that `op` was called with."""

@@ -34,7 +34,7 @@ def _register_hook(host: Host, fn: Any, tensor: Tensor, hook: Callable[..., Any]
         return changed
 
     fake = recorder.fake(tensor)
-    noted = TensorHook(fake, hook, fn(fake, record), fake.grad_fn)
+    noted = TensorHook(fake, hook, fn(fake, record), fake.grad_fn, fake.output_nr)
     recorder.history.hooks.append(noted)
     return noted.handle
 

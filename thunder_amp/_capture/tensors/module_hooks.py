@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook
 
+from thunder_amp._capture.tensors.history import ModuleHooks
 from thunder_amp._capture.tensors.host import Host
+from thunder_amp._ir import Handle
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -32,12 +34,12 @@ class RecordedHooks:
     """Stands in for torch's BackwardHook."""
 
     def __init__(self, host: Host, module: torch.nn.Module, hooks: Sequence[Any], pre_hooks: Sequence[Any]) -> None:
-        host.recorder.history.obstacle = "a module's backward hook"
         self._host, self._module = host, host.for_backward(module)
-        self._torchs = BackwardHook(None, list(map(self._recorded, hooks)), list(map(self._recorded, pre_hooks)))
+        self._hooks, self._pre_hooks = tuple(map(host.for_backward, hooks)), tuple(map(host.for_backward, pre_hooks))
+        self._torchs = BackwardHook(None, [*map(self._recorded, self._hooks)], [*map(self._recorded, self._pre_hooks)])
 
-    def _recorded(self, hook: Callable[..., Any]) -> Callable[..., Grads]:
-        recorder, handles = self._host.recorder, (self._host.for_backward(hook), self._module)
+    def _recorded(self, hook: Handle) -> Callable[..., Grads]:
+        recorder, handles = self._host.recorder, (hook, self._module)
 
         def record(_: None, *grads: Grads) -> Grads:
             with recorder.fakes.scratch():
@@ -58,7 +60,16 @@ class RecordedHooks:
         return tuple(map(fake, values)) if type(values) is tuple else fake(values)
 
     def setup_input_hook(self, args: Any) -> Any:
-        return self._torchs.setup_input_hook(self._fakes(args))
+        return self._noted(self._torchs.setup_input_hook(self._fakes(args)), on_results=False)
 
     def setup_output_hook(self, result: Any) -> Any:
-        return self._torchs.setup_output_hook(self._fakes(result))
+        return self._noted(self._torchs.setup_output_hook(self._fakes(result)), on_results=True)
+
+    def _noted(self, hooked: Any, on_results: bool) -> Any:
+        torchs, values = self._torchs, hooked if isinstance(hooked, tuple) else (hooked,)
+        if (torchs.output_tensors_index if on_results else torchs.input_tensors_index) is not None:
+            is_tensor = tuple(isinstance(x, torch.Tensor) for x in values)
+            node = next(x.grad_fn for x in values if isinstance(x, torch.Tensor) and x.grad_fn is not None)
+            late = self._module, self._hooks, self._pre_hooks
+            self._host.recorder.history.module_hooks[node] = ModuleHooks(late, torchs.n_inputs, on_results, is_tensor)
+        return hooked
