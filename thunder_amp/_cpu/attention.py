@@ -130,7 +130,8 @@ def choose_attention(trace: Trace, context: Context) -> Trace:
             continue
         count = 3 if op.target is _FORWARD else 6
         tensors, settings = list(op.args[:count]), list(op.args[count:])
-        dropout, is_causal = [*settings, *_DEFAULTS[len(settings) :]]
+        settings += _DEFAULTS[len(settings) :]
+        dropout, is_causal = settings
         if dropout or not _suits(op, *(tensors if op.target is _FORWARD else tensors[1:4])):
             continue
         options: tuple[Any, ...] = op.kwargs.get("attn_mask"), is_causal, op.kwargs.get("scale")

@@ -123,6 +123,12 @@ def use_channels_last(pair: Pair, context: Context) -> Pair:
     return rejoined("Channels last", pair, relayout.run(forward), relayout.run(backward) if backward else [])
 
 
+def _first_result_only(op: Op) -> Op:
+    if op.target is aten.native_batch_norm.default:
+        return op.from_bsym(output=(op.output[0], None, None))
+    return Op.call(aten.max_pool2d.default, op.args, op.output[0], op.kwargs, site=op.site)
+
+
 def drop_unread_results(pair: Pair, context: Context) -> Pair:
     """Needs a simplified forward. Batch norm and max pooling can be fused where only their first result is read."""
     flow = Flow(pair.forward)
@@ -131,7 +137,7 @@ def drop_unread_results(pair: Pair, context: Context) -> Pair:
         if op.target in (aten.native_batch_norm.default, aten.max_pool2d_with_indices.default) and not op.mutates:
             first, *others = op.output
             if first.meta.device.type == "cpu" and not any(map(flow.readers, others)):
-                changed[op] = op.from_bsym(output=(first, *[None] * len(others)))
+                changed[op] = _first_result_only(op)
     ops = [changed.get(op, op) for op in pair.forward.ops]
     return Pair(pair.forward.derive("Removal of unread results", ops), pair.backward) if changed else pair
 

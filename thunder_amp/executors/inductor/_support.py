@@ -65,7 +65,7 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return not kwargs and len(dtypes) == 1 and _is_faster_generated(*args[-2:])
     if op is aten.native_batch_norm.default:  # with its running statistics
         return not args[5] and args[0].is_cpu and args[0].dtype is not torch.float64
-    if op is aten.max_pool2d_with_indices.default:
+    if op is aten.max_pool2d.default:  # with its indices, torch's kernel is the faster
         return bool(args[0].is_cpu and args[0].is_floating_point())
     if op is aten._safe_softmax.default:
         return len(args) == 2 and not kwargs and args[0].dtype is torch.float32
