@@ -115,6 +115,34 @@ def a_dual_cotangent(jit):
         return tuple(forward_ad.unpack_dual(grad))
 
 
+def an_unused_result_of_a_reentrant_checkpoint(jit):
+    fn, x, w = (
+        jit(lambda x, w: checkpoint(lambda *xs: (xs[0].sin(), xs[1].cos()), x, w, use_reentrant=True)),
+        leaf(3),
+        leaf(3),
+    )
+    return gradients(fn(x, w)[0], x, w)
+
+
+def anomaly_detection(jit):
+    with torch.autograd.set_detect_anomaly(True):
+        return gradients(jit(lambda x: (hidden := x.sin(), hidden.exp()))(x := leaf(3)), x)
+
+
+def a_backward_that_asks_which_results_were_used(jit):
+    class Choosy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x * 2, x * 3
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first * 5 if second is None else first + second
+
+    return gradients(jit(lambda x: Choosy.apply(x))(x := leaf(3))[0], x)
+
+
 def features_made_outside(jit):
     t, net = leaf(6, 1), mlp(2)
     return jit(lambda t, features: slope(net(torch.cat([t, features], 1)), t))(t, t.sin())
@@ -195,12 +223,12 @@ def a_dual_input(jit):
 COMPILED = [
     *(coordinates_with_a_history, a_hook_on_a_weight, a_hook_on_what_is_then_overwritten),
     *(an_equilibrium_layer, custom_rules_for_jvp_and_vmap, functional_follows_the_module, batched_gradients),
-    a_dual_cotangent,
+    *(a_dual_cotangent, an_unused_result_of_a_reentrant_checkpoint, anomaly_detection),
 ]
 EAGER = [
     *(features_made_outside, a_score_made_outside, a_weight_that_is_hooked_later, a_hook_that_an_inner_gradient_passes),
     *(handles_that_leave, a_hook_on_a_node, hooks_for_saved_tensors, a_side_loss_from_a_reentrant_checkpoint),
-    *(a_hook_removed_at_once, transforms_around, a_dual_input),
+    *(a_hook_removed_at_once, transforms_around, a_dual_input, a_backward_that_asks_which_results_were_used),
 ]
 
 

@@ -60,6 +60,15 @@ def test_a_leaf_that_the_function_makes():
     assert_like_eager(scenario)
 
 
+def test_an_argument_that_the_function_overwrites():
+    def scenario(jit):
+        x = torch.randn(3, requires_grad=True)
+        hidden = x * 2
+        return torch.autograd.grad(jit(lambda h: h.tanh_().exp())(hidden).sum(), [hidden, x])
+
+    assert_like_eager(scenario)
+
+
 def test_independent_losses_have_backwards_of_their_own():
     def scenario(jit):
         generator, critic = mlp(4, 4), mlp()

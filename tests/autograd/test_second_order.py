@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
+from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, eager, gradients, unfused
 
 
@@ -109,6 +110,7 @@ MIDDLES = {
     "a Function in a Function's backward": lambda: lambda x: Cube.apply(x, 0.5),
     "a custom operator": lambda: smooth,
     "a checkpoint": lambda: lambda x: checkpoint(lambda x: F.dropout(x.sin(), 0.5).exp(), x, use_reentrant=False),
+    "complex numbers": lambda: lambda x: ((z := torch.complex(x, x.cos())) * z.conj().sin()).real,
     "a determinant": lambda: lambda x: x * torch.linalg.det(x[:4].float() + torch.eye(4)),
     "sizes that depend on values": lambda: lambda x: x * x[x > 0].square().sum(),
     "an opaque call": lambda: Recurrent(4, 4),
@@ -258,3 +260,32 @@ def test_what_cannot_be_replayed_says_so():
     model, x = Around(lambda x: checkpoint(smooth, x, use_reentrant=False)), torch.randn(5, 4, requires_grad=True)
     with pytest.raises(thunder_amp.UnsupportedError, match="inside a checkpoint"):
         penalty(unfused(model)(x), x)
+
+
+class Classifier(nn.Linear):
+    def forward(self, x):
+        return F.cross_entropy(super().forward(x).float(), torch.arange(len(x)))
+
+
+# Large enough for the passes that save other things than autograd would.
+TUNED = {
+    "channels last": (
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3)),
+        (4, 3, 16, 16),
+    ),
+    "masks in bytes": (lambda: nn.Sequential(nn.Dropout(0.3), nn.Linear(256, 256), nn.Dropout(0.3)), (128, 256)),
+    "attention": (lambda: nn.TransformerEncoderLayer(64, 2, 128, activation="gelu", batch_first=True), (4, 64, 64)),
+    "a fused loss": (lambda: Classifier(64, 5000), (256, 64)),
+}
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_after_the_passes_for_speed(name):
+    def scenario(jit):
+        make, shape = TUNED[name]
+        model, x = make(), torch.randn(shape, requires_grad=True)
+        with torch.autocast("cpu", cache_enabled=jit is not eager):
+            y = jit(model)(x * 2)
+        return gradients(penalty(y.float().sin(), x), x, *(w for w in model.parameters() if w.ndim > 1))
+
+    assert_like_eager(scenario, partitioned, ROUNDED)

@@ -26,6 +26,7 @@ from thunder_amp._torch.autograd import (
     is_batched_or_dual,
     is_wanted,
     keeps_graph,
+    place_in_graph,
 )
 from thunder_amp._torch.dispatch import no_autocast
 
@@ -198,11 +199,9 @@ class ThunderFunction(torch.autograd.Function):
 
 
 class Backward:
-    def __init__(
-        self, capture: Capture, lowered: Trace, saved: Sequence[Named], lookups: Sequence[Op], finish: Finish
-    ) -> None:
-        """`lowered` takes the values `saved`. `lookups` are the forward's ops that ask the weight cache."""
-        self._lowered = lowered
+    def __init__(self, capture: Capture, forward: Trace, lowered: Trace, lookups: Sequence[Op], finish: Finish) -> None:
+        """`lowered` takes what `forward` saves. `lookups` are the forward's ops that ask the weight cache."""
+        self._lowered, saved = lowered, forward.results[1]
         pieces = cut(lowered, capture, len(saved))
         runners = {part: Runner(part, finish) for piece in pieces for part in (*piece.shared, piece)}
         self._runners = list(runners.values())
@@ -213,9 +212,10 @@ class Backward:
             for piece in pieces
         ]
         self.readers = Counter(name for piece in pieces for name in piece.received)
-        self.sources = Sources(capture, saved)
+        self.sources = Sources(capture, forward)
         self.last_ran: dict[Runner, Present] | None = None
         self._first_output = len(capture.forward.args)
+        self._overwritten = {self._first_output + place: index for index, place in capture.cloned_inputs.items()}
         self._token_like = differentiable[0]
         self._leaves = [index for index, kind in enumerate(capture.output_kinds) if kind is OutputKind.LEAF]
         self._with_history = [*differentiable, *self._leaves]
@@ -243,7 +243,9 @@ class Backward:
         call = _Call(self, late, weights)
         for index in self._leaves:
             outputs[index].requires_grad_()
-        ends = [*inputs, *outputs, *[None] * len(self.nodes)]
+        ends: list[Any] = [*inputs, *outputs, *[None] * len(self.nodes)]
+        for index in self._overwritten.values():
+            ends[index] = place_in_graph(ends[index]) if ends[index].requires_grad else None
         # The engine prefers the node that was made last.
         for node in reversed(self.nodes):
             result = ends[node.place]
@@ -252,6 +254,8 @@ class Backward:
             # A result requires grad even if no gradient comes of it.
             edges = [ends[place] for place in node.edges] or [result.new_empty(0, requires_grad=True)]
             ends[node.place] = ThunderFunction.apply((node, call, saved, held, result), *edges)
+            if node.place in self._overwritten:  # the rest of the function went on from the caller's tensor
+                ends[node.place] = inputs[self._overwritten[node.place]].copy_(ends[node.place])
         outputs = ends[self._first_output : self._first_output + len(outputs)]
         for index in self._with_history:
             call.outputs[index] = weakref.ref(outputs[index])

@@ -64,13 +64,16 @@ class Planner:
     def _memory(self, name: str) -> str:
         return self._base.get(name, name)
 
-    def is_final(self, name: str) -> bool:
+    def knows(self, name: str) -> bool:
+        return name in self._values
+
+    def _is_final(self, name: str) -> bool:
         """Whether a value is still what it was when it was made, once the forward has ended."""
         return self._last_write.get(self._memory(name), -1) <= self._made_at.get(name, -1)
 
     def plan(self, available: Collection[str], knows_random_state: bool) -> Plan:
         """`available` names the inputs and saved values at hand."""
-        plan = Plan({}, {name for name in available if name in self._values and self.is_final(name)}, set(), set())
+        plan = Plan({}, {name for name in available if name in self._values and self._is_final(name)}, set(), set())
         known = {name for name in plan.supplied if name not in self._made_at} | self._statistics
         sharing: dict[str, set[str]] = defaultdict(set)
         for op in self._ops:
@@ -89,7 +92,7 @@ class Planner:
             plan.ways[op] = Way.SUPPLY
             if not known.issuperset(op.reads):
                 plan.blind.add(op)
-            if op.target is aten.clone.default and op.args[0].name not in known and not self.is_final(op.args[0].name):
+            if op.target is aten.clone.default and op.args[0].name not in known and not self._is_final(op.args[0].name):
                 # Autograd copies what an op is about to overwrite. It will do so again, from a blank.
                 plan.missing.update(self._needed.intersection(op.writes))
             for name in set(op.mutates) - self._statistics:

@@ -113,16 +113,17 @@ class Replay:
         self._targets: dict[int, list[GradientEdge]] = {}
         self._hooks = _LaterHooks()
 
-    def run(self, inputs: Sequence[Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
+    def run(self, inputs: Mapping[int, Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
+        """`inputs` has, by place, tensors with the histories of the call's inputs."""
         script, names = self._capture.script, self._capture.forward.args
         if random_state is not None:
             swap_random_state(gpus, random_state)
         with torch.enable_grad(), no_autocast():
-            for index, (x, real) in enumerate(zip(names, inputs, strict=True)):
+            for index, x in enumerate(names):
                 if isinstance(x, Value):
                     tensor = self._values[x.name] = self._saved_or_blank(x)
                     if x.requires_grad:
-                        tensor = self._values[x.name] = _Attach.apply(real, [tensor])
+                        tensor = self._values[x.name] = _Attach.apply(inputs[index], [tensor])
                         self._targets[index] = [get_gradient_edge(tensor)]
             for step in script.steps:
                 if isinstance(step, FunctionStep):

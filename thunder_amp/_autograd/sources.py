@@ -7,35 +7,45 @@ import torch
 
 from thunder_amp._autograd.plan import Planner
 from thunder_amp._autograd.replay import Replay
-from thunder_amp._capture import Capture, RandomState, get_random_state
+from thunder_amp._capture import Capture, RandomState, flat, get_random_state
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Named, Value
+from thunder_amp._ir import Trace, Value
 from thunder_amp._torch.autograd import outside_vmap, place_in_graph, versions_of
 
 
 class Held(NamedTuple):
-    inputs: list[Any]  # of one whose values are not kept: an empty tensor with its history, or None
-    versions: list[int]  # of those whose values are
+    kept: list[Any]  # some of the inputs
+    versions: list[int]  # of those that are tensors, which come first
+    places: list[torch.Tensor]  # for each input that has a history, an empty tensor with that history
     random_state: RandomState | None
 
 
 class Sources:
-    def __init__(self, capture: Capture, saved: Sequence[Named]) -> None:
-        self._capture, self._saved, self._planner = capture, saved, Planner(capture)
+    def __init__(self, capture: Capture, forward: Trace) -> None:
+        """`forward` is the finished trace."""
+        self._capture, self._planner = capture, Planner(capture)
+        # A pass may save a value in another layout, under a new name.
+        originals = {
+            op.output.name: op.args[0].name for op in flat(forward.ops) if op.target is torch.ops.aten.clone.default
+        }
+        self._saved = [
+            x.name if self._planner.knows(x.name) else originals.get(x.name, x.name) for x in forward.results[1]
+        ]
         inputs = capture.forward.args
         tensors = [index for index, x in enumerate(inputs) if isinstance(x, Value)]
         self._gpus = list({inputs[i].meta.device for i in tensors if inputs[i].meta.device.type == "cuda"})
-        self._kept, self._keeps_random_state = self._least_to_keep(tensors)
-        dropped = sorted(set(tensors) - set(self._kept))
-        self._emptied = [index for index in dropped if inputs[index].requires_grad and capture.plain_inputs]
-        self._dropped = [index for index in dropped if not inputs[index].requires_grad]
+        self._numbers = list(range(len(tensors), len(inputs)))
+        self._tensors, self._keeps_random_state = self._least_to_keep(tensors)
+        self._kept = self._tensors + self._numbers
+        trained = [index for index in tensors if inputs[index].requires_grad and capture.plain_inputs]
+        self._placed = [index for index in trained if index not in capture.script.lasting]
 
     def _least_to_keep(self, tensors: list[int]) -> tuple[list[int], bool]:
         """Where the saved values do not lead to all that autograd needs, the replay must start from the inputs."""
         inputs, lasting = self._capture.forward.args, self._capture.script.lasting
-        always = {x.name for x in (*self._saved, *(x for x in inputs if not isinstance(x, Value)))}
         for kept, random_state in ((lasting, False), (lasting, True), (tensors, False), (tensors, True)):
-            if not self._planner.plan(always | {inputs[index].name for index in kept}, random_state).missing:
+            available = {*self._saved, *(inputs[index].name for index in (*kept, *self._numbers))}
+            if not self._planner.plan(available, random_state).missing:
                 return kept, random_state
         return lasting, False
 
@@ -46,12 +56,9 @@ class Sources:
         return get_random_state(self._gpus)
 
     def hold(self, inputs: Sequence[Any], random_state: RandomState | None) -> Held:
-        held = list(inputs)
-        for index in self._dropped:
-            held[index] = None
-        for index in self._emptied:
-            held[index] = place_in_graph(held[index])
-        return Held(held, versions_of([inputs[index] for index in self._kept]), random_state)
+        kept = [inputs[index] for index in self._kept]
+        places = [place_in_graph(inputs[index]) for index in self._placed] if self._placed else []
+        return Held(kept, versions_of(kept[: len(self._tensors)]), places, random_state)
 
     def replay(
         self, held: Held, saved: Mapping[int, Any], outputs: Mapping[int, torch.Tensor], late: Sequence[Any]
@@ -63,13 +70,12 @@ class Sources:
                 f"A backward with create_graph=True or with batched gradients cannot pass through {script.obstacle} "
                 "in a compiled function. Leave that part uncompiled."
             )
-        versions = versions_of([held.inputs[index] for index in self._kept])
-        unchanged = [index for index, old, new in zip(self._kept, held.versions, versions, strict=True) if old == new]
-        values = {x.name: value for x, value in zip(inputs, held.inputs, strict=True) if not isinstance(x, Value)}
-        values.update({inputs[index].name: held.inputs[index] for index in unchanged})
-        values.update({self._saved[index].name: value for index, value in saved.items()})
-        plan = self._planner.plan(values, held.random_state is not None)
-        replay = Replay(self._capture, plan, values, outputs, late)
+        kept = dict(zip(self._kept, held.kept, strict=True))
+        versions = zip(self._tensors, held.versions, versions_of(held.kept[: len(self._tensors)]), strict=True)
+        changed = {index for index, old, new in versions if old != new}
+        values = {inputs[index].name: x for index, x in kept.items() if index not in changed}
+        values.update({self._saved[index]: x for index, x in saved.items()})
+        replay = Replay(self._capture, self._planner.plan(values, held.random_state is not None), values, outputs, late)
         with outside_vmap(), torch.random.fork_rng(self._gpus):
-            replay.run(held.inputs, self._gpus, held.random_state)
+            replay.run(kept | dict(zip(self._placed, held.places, strict=True)), self._gpus, held.random_state)
         return replay

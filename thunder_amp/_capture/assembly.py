@@ -97,14 +97,15 @@ class Assembly:
         returned = builder.build(result)
         self._place_hooks(builder)
         late_code = [code() for _, code in self._late]
-        cloned = ending.written_under_autograd(list(self.fakes.inputs.values()))
-        copies = [f"{self._variable_of(source)}.copy_(out[{outputs.index(source.fake)}])" for source in cloned]
+        cloned = set(map(id, ending.written_under_autograd(list(self.fakes.inputs.values()))))
+        written = {
+            index: outputs.index(x.fake) for index, x in enumerate(self.fakes.inputs.values()) if id(x) in cloned
+        }
         named_outputs = outputs.named()
         forward_ops, recorder.ops = recorder.ops, []
 
         edges = [source.edge for source in self.fakes.inputs.values()]
-        trainable = autograd and (any(edges) or any(map(ending.is_new_leaf, outputs.fakes)))
-        differentiable = [trainable and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
+        differentiable = [autograd and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
         kinds = outputs.kinds(differentiable)
         roots = [x for x, flag in zip(outputs.fakes, differentiable, strict=True) if flag]
         cotangents = ending.make_cotangents(recorder, roots)
@@ -130,6 +131,11 @@ class Assembly:
                 "backward", [*saved, *own], recorder.ops, tuple(grads), self.names, "Capture of torch's autograd"
             )
         self.guards.finish(symbols, self.fakes.conditions())
+        copies = [  # the others are copied back as autograd's nodes are made
+            f"{self._variable_of(inputs[index])}.copy_(out[{place}])"
+            for index, place in written.items()
+            if not kinds[place].has_cotangent
+        ]
         epilogue = [*copies, *builder.lines, *self._late_builder.lines]
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
         return Capture(
@@ -140,7 +146,7 @@ class Assembly:
             reached_inputs=[index for index, edge in enumerate(edges) if edge and edge.node in nodes],
             script=script,
             output_kinds=kinds,
-            cloned_inputs=[index for index, source in enumerate(inputs) if any(source is x for x in cloned)],
+            cloned_inputs=written,
             weights=_weights(inputs, given),
             plain_inputs=self.fakes.have_values,
             module_classes=self.session.torch_api.paths.classes,

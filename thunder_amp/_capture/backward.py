@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from thunder_amp._capture.tensors.calls import Calls
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, Site, Value
 from thunder_amp._torch.autograd import run_engine
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_autocast, no_function_modes
@@ -60,6 +61,10 @@ def autograd_nodes(outputs: Iterable[torch.Tensor]) -> set[Any]:
     return nodes
 
 
+def _no_nan_checks() -> torch.autograd.set_detect_anomaly:
+    return torch.autograd.set_detect_anomaly(False)  # fakes have no values
+
+
 class _Seeds(TorchDispatchMode):
     """The engine wants a gradient for each root. These stand for none: a sum with one is the other term."""
 
@@ -80,6 +85,7 @@ class Backward:
         self.site: Site | None = None  # of the call whose node is running
         self.causes: list[torch.Tensor] = []  # the gradients that made it run
         self._first_op = 0
+        self._may_see_none: list[list[torch.Tensor]] = []  # the gradients of each such node
         self._cotangents: dict[Any, dict[int, torch.Tensor]] = defaultdict(dict)  # by node and result
         self._inherited: dict[Any, list[torch.Tensor]] = defaultdict(list)  # causes of nodes that got None
 
@@ -101,7 +107,12 @@ class Backward:
             hooks.append(node.register_hook(functools.partial(self._after, node)))
         try:
             # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
-            with torch.autograd.set_multithreading_enabled(False), no_autocast(), _Seeds(seeds) as mode:
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                _no_nan_checks(),
+                no_autocast(),
+                _Seeds(seeds) as mode,
+            ):
                 grads = run_engine(
                     tuple(roots), tuple(seeds), False, False, (*wanted, *edges), True, accumulate_grad=False
                 )
@@ -111,6 +122,7 @@ class Backward:
             self._cotangents.clear()
             self._inherited.clear()
         self.site, self.causes = None, []
+        self._require_all_or_none(cotangents)
         return grads[: len(wanted)], [None if id(x) in mode.ids else x for x in grads[len(wanted) :]]
 
     def _before(self, node: Any, grads: Grads) -> Grads:
@@ -118,7 +130,20 @@ class Backward:
         grads = tuple(cotangents.get(index, grad) for index, grad in enumerate(grads))
         self.site, self._first_op = self._calls.site_of(node), len(self._recorder.ops)
         self.causes = [*(grad for grad in grads if grad is not None), *self._inherited.pop(node, ())]
+        if node in self._recorder.history.sees_none:
+            self._may_see_none.append([grad for grad in grads if grad is not None])
         return grads
+
+    def _require_all_or_none(self, cotangents: list[torch.Tensor]) -> None:
+        """A backward that can tell None from zeros was traced with one set of gradients, and must always get that."""
+        name_of = self._recorder.name_of
+        flow = Flow(name_of(cotangent).name for cotangent in cotangents)
+        for op in flat(self._recorder.ops if self._may_see_none else ()):
+            flow.follow(op)
+        if any(len({flow.of(name_of(grad).name) for grad in grads}) > 1 for grads in self._may_see_none):
+            raise UnsupportedError(
+                "A custom Function with set_materialize_grads(False) has results that lead to different outputs."
+            )
 
     def _after(self, node: Any, results: Grads, _: Grads) -> Grads:
         """Make the data flow show what each result exists for. A custom backward may ignore what it is given."""

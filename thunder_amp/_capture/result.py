@@ -33,9 +33,8 @@ class Capture:
     reached_inputs: list[int]  # those that autograd's graph leads to, with a gradient or not
     script: Script  # for derivatives of higher order
     output_kinds: list[OutputKind]
-    # Inputs that are written into under autograd. The trace works on clones, which it returns after its other
-    # outputs, and the epilogue copies back.
-    cloned_inputs: list[int]
+    # Inputs that are written into under autograd. The trace works on clones, and returns them to be copied back.
+    cloned_inputs: dict[int, int]  # the place of each among the inputs -> among the outputs
     weights: dict[str, str]  # the inputs whose casts may be cached: name in the trace -> path
     plain_inputs: bool  # whether the inputs have memory that a compiled kernel can read
     module_classes: dict[str, type]  # by path: the modules that were called, and all that they hold

@@ -42,7 +42,8 @@ class Program:
         self.has_backward = capture.backward is not None
         if self.has_backward:
             finish = functools.partial(_finish, pipeline)
-            self._backward = Backward(capture, pipeline.backward[-1], pipeline.saved, pipeline.cache_lookups, finish)
+            forward = next(trace for trace in reversed(pipeline.forward) if isinstance(trace, Trace))
+            self._backward = Backward(capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish)
 
     @property
     def forward_traces(self) -> list[Any]:

@@ -40,6 +40,8 @@ class AutogradApi:
             return self._apply
         if fn is torch.utils.checkpoint.checkpoint:
             return self._checkpoint
+        if fn is torch.autograd.function.FunctionCtx.set_materialize_grads:
+            return self._set_materialize_grads
         if fn is torch.autograd.grad:
             return self._grad
         if fn is torch.autograd.graph.saved_tensors_hooks.__enter__:
@@ -77,6 +79,11 @@ class AutogradApi:
             return result
 
         return call
+
+    def _set_materialize_grads(self, ctx: Any, value: bool) -> None:
+        ctx.set_materialize_grads(value)
+        if not value:
+            self._recorder.history.sees_none.add(ctx)
 
     def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._torch_api.inside(self._torch_api.modules, self._machine.callback(function))

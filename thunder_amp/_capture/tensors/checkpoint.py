@@ -34,6 +34,26 @@ def _draws(ops: Sequence[Op]) -> bool:
     )
 
 
+class _Joined(torch.autograd.Function):
+    """Makes tensors the results of one node, so that a backward from some gives the others zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return grads
+
+
+def _joined(recorder: Recorder, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    places = [index for index, x in enumerate(results) if recorder.fakes.owns(x) and x.requires_grad]
+    if len(places) < 2:
+        return results
+    joined = dict(zip(places, _Joined.apply(*(results[index] for index in places)), strict=True))
+    return tuple(joined.get(index, x) for index, x in enumerate(results))
+
+
 def checkpoint(
     recorder: Recorder, fn: Callable[..., Any], /, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
 ) -> Any:
@@ -70,6 +90,7 @@ def checkpoint(
     first_node = next_node_number()
     result = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
     if use_reentrant is not False:
+        result = _joined(recorder, result) if type(result) is tuple else result
         results = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, torch.Tensor)]
         with no_function_modes():
             edges = {(x.grad_fn, x.output_nr) for x in results if recorder.fakes.owns(x)}

@@ -73,6 +73,8 @@ class History:
     def __init__(self) -> None:
         self.uses: dict[Op, Use] = {}
         self.names: dict[Edge, Value] = {}  # also of tensors that have since been written into
+        self.sees_none: set[Any] = set()  # the nodes of custom Functions that asked for None in place of zeros
+        self._resolved: set[str] = set()
         self.hooks: list[TensorHook] = []
         self.sealed: list[Sealed] = []
         self.module_hooks: dict[Any, ModuleHooks] = {}  # by node
@@ -84,6 +86,10 @@ class History:
         values = [x for x in op.inputs if isinstance(x, Value)]
         origins = [self._origin(fake, value) for fake, value in zip(fakes, values, strict=False)]
         self.uses[op] = Use(torch.is_grad_enabled(), origins)
+        # Torch resolves a lazy conjugation or negation below autograd, so that copy has no history of its own.
+        if op.target is torch.ops.aten.clone.default and origins[0] is not None:
+            if fakes[0].is_conj() or fakes[0].is_neg():
+                self._resolved.update(op.writes)
 
     def check_seals(self, roots: list[torch.Tensor], nodes: set[Any]) -> None:
         """`nodes` is the graph of the function's outputs, `roots`."""
@@ -94,7 +100,7 @@ class History:
 
     def _origin(self, fake: torch.Tensor, value: Value) -> Origin:
         if not fake.requires_grad:
-            return None
+            return (None, 0) if value.name in self._resolved else None
         if fake._is_view():
             return View(fake, fake._version)
         if fake.is_leaf:
