@@ -107,8 +107,8 @@ def test_weights_that_change_at_every_step_are_only_cast_until_they_are_reused()
         marked = sum(map(torch._C._is_cow_tensor, model.parameters()))
         y.sum().backward()
         optimizer.step()
-    assert marked <= 1
-    assert [count_casts(model.parameters(), lambda: in_region(compiled, x)) for _ in range(3)] == [4, 3, 0]
+    assert marked == 0
+    assert [count_casts(model.parameters(), lambda: in_region(compiled, x)) for _ in range(3)] == [4, 4, 0]
 
 
 def test_a_frozen_base_keeps_its_copies_through_optimizer_steps():

@@ -30,7 +30,8 @@ MASKS = {
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize(
-    "queries, keys, features, key_heads", [(1, 23, 64, 4), (67, 67, 16, 2), (130, 41, 80, 1), (600, 1061, 32, 4)]
+    "queries, keys, features, key_heads",
+    [(1, 23, 64, 4), (1, 83, 64, 4), (67, 67, 16, 2), (130, 41, 80, 1), (600, 1061, 32, 4)],
 )
 def test_attention(queries, keys, features, key_heads, mask):
     torch.manual_seed(0)
@@ -60,7 +61,7 @@ def test_attention(queries, keys, features, key_heads, mask):
 def test_attention_passes_nan_on_and_follows_changing_lengths():
     def scenario(jit):
         attend, seen = jit(F.scaled_dot_product_attention), []
-        for keys in (16, 21, 33):
+        for keys in (32, 37, 49):
             q, k, v = (torch.randn(1, 4, length, 32).bfloat16() for length in (3, keys, keys))
             k[0, 1, 2, 0] = v[0, 2, 2, 5] = torch.nan
             seen.append(attend(q, k, v))

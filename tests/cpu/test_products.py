@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import thunder_amp
+from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
 from thunder_amp._cpu import kernels
 from thunder_amp._torch import onednn
@@ -91,3 +92,32 @@ def test_reused_weights_are_packed(monkeypatch):
     monkeypatch.setattr(onednn, "linear", multiply)
     assert_like_eager(decode([]), thunder_amp.jit, 2 * ONE_ROUNDING)
     assert len(packed_calls) == 7  # of 10: not at a copy's first use
+
+
+@pytest.mark.parametrize("rows, bias", [(1, True), (7, False), (33, True), (64, True)])
+def test_small_batches_take_their_casts_into_the_products(rows, bias):
+    made = []
+
+    def scenario(jit):
+        model, seen = nn.Sequential(nn.Linear(250, 270, bias=bias), nn.Linear(270, 261, bias=bias)), []
+        made.append(jit(model))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for count in (rows, rows, rows, rows, 5, 5, 5, 70):
+            with torch.autocast("cpu"):
+                y = made[-1](torch.randn(count, 250))
+            seen.append((y, gradients(y, *model.parameters())))
+            for weight in model.parameters():
+                weight.grad = torch.randn_like(weight)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert all(torch.equal(grad, grad.bfloat16().float()) for _, grads in seen for grad in grads)
+        return seen
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+    traces = f"{thunder.last_traces(made[-1])[-1]}{thunder.last_backward_traces(made[-1])[-1]}"
+    assert ("casting_linear" in traces and "widened_weight_gradient" in traces) == onednn.has_bfloat16_vectors_only()
+
+
+def test_a_tall_transposed_product_in_blocks():
+    a, b = torch.randn(9, 2 * kernels.TALL_BLOCK + 5).bfloat16().t(), torch.randn(9, 20).bfloat16()
+    assert_same(kernels.tall_mm(a, b), a @ b, ONE_ROUNDING)

@@ -5,7 +5,7 @@ A piece of it is used again only when the storage that lay in it has died, so no
 
 from . import pages
 from .budget import BUDGET
-from .pool import LEAST_BYTES, POOL, Reservation, Use, empty, empty_like, empty_strided, used_as
+from .pool import LEAST_BYTES, POOL, Reservation, Use, call_for, empty, empty_like, empty_strided
 
 __all__ = [
     "BUDGET",
@@ -17,5 +17,5 @@ __all__ = [
     "empty_like",
     "empty_strided",
     "pages",
-    "used_as",
+    "call_for",
 ]

@@ -1,6 +1,5 @@
 """Lends memory for large tensors, and sizes its slab by what the last steps asked for."""
 
-import contextlib
 import enum
 import itertools
 import math
@@ -8,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,9 +72,9 @@ class Pool:
             self._reset_lock()
             self._blocks, self._slab, self._spares, BUDGET.buffers = {}, None, Spares(), 0
 
-    def flat(self, count: int, dtype: torch.dtype) -> Tensor:
+    def flat(self, count: int, dtype: torch.dtype, use: Use | None) -> Tensor:
         """A vector with a storage of its own."""
-        use = self.current.use
+        use = use or self.current.use
         # Rather than wait for another thread, or for this one inside a finalizer, do without.
         if not self._lock.acquire(blocking=False):
             return torch.empty(count, dtype=dtype, device="cpu")
@@ -191,28 +190,28 @@ def _release_if_unused() -> None:
         POOL.release(wait=False)
 
 
-@contextlib.contextmanager
-def used_as(use: Use) -> Iterator[None]:
-    """Say what this thread's next tensors are for."""
+def call_for(use: Use, kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Call a kernel that does not say itself what its tensors are for."""
     outer, POOL.current.use = POOL.current.use, use
     try:
-        yield
+        return kernel(*args)
     finally:
         POOL.current.use = outer
 
 
-def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, use: Use | None = None) -> Tensor:
     if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     span = 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
-    return POOL.flat(span, dtype).as_strided_(shape, strides)
+    return POOL.flat(span, dtype, use).as_strided_(shape, strides)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, use: Use | None = None) -> Tensor:
     count = math.prod(shape)
     if count * dtype.itemsize < LEAST_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return POOL.flat(count, dtype).resize_(shape)
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return POOL.flat(count, dtype, use).as_strided_(shape, strides)
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,23 +1,17 @@
 """The hot path: what a compiled trace calls for its weights' copies."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Collection, Sequence
+from typing import Any, get_args
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from .casting import cast_together
+from .changing import Changing, step_count
 from .request import Lifetime, Pooled, Request
 from .store import STORE
 from .streams import is_capturing
 from .watch import is_marked
-
-
-class _Changing(NamedTuple):
-    """The weights that change at every step. They are simply cast, except for one, which tells when that ends."""
-
-    witness: int
-    others: frozenset[int]
 
 
 class CachedCasts:
@@ -28,7 +22,8 @@ class CachedCasts:
             raise ValueError(f"weight_cache must be one of {get_args(Lifetime)}, not {lifetime!r}")
         self.requests = tuple(requests)
         self.lifetime, self.pooled = lifetime, pooled
-        self._changing: _Changing | None = None
+        self._changing: Changing | None = None
+        self._step_at_backward = 0
         with STORE.lock:
             self._lookups = [STORE.shortcuts[r.dtype, r.layout, lifetime].get for r in self.requests]
 
@@ -37,13 +32,20 @@ class CachedCasts:
         if STORE.holds_cuda and is_capturing():
             return self._fetch(weights, range(len(weights)))
 
-        changing = self._changing
-        uncached = changing.others if changing else ()
+        uncached: Collection[int] = ()
+        reused: Collection[int] = ()
+        if changing := self._changing:
+            if not changing.have_changed(weights):
+                self._changing, reused = None, changing.positions
+            elif changing.is_due_for_review():
+                self._changing = None
+            else:
+                uncached = changing.positions
         copies: list[Any] = []
         missing: list[int] = []
         for weight, lookup in zip(weights, self._lookups):  # noqa: B905
             if uncached and len(copies) in uncached:
-                copies.append(None)
+                copies.append(weight)
                 continue
             try:
                 # The mark is read first. The store revokes shortcuts before it marks again, so whichever
@@ -75,20 +77,19 @@ class CachedCasts:
             copy = shortcut = None  # type: ignore[assignment]
             for position, tensor in zip(missing, self._fetch(weights, missing), strict=True):
                 copies[position] = tensor
-        if changing:
-            for position, tensor in zip(uncached, self._cast_changing(weights, changing), strict=True):
-                copies[position] = tensor
+        if reused:
+            STORE.expect_reuse([weights[position] for position in reused])
+        if uncached:
+            self._cast_in_place(copies, uncached)
         return copies
 
-    def _cast_changing(self, weights: Sequence[Tensor], changing: _Changing) -> list[Tensor]:
-        casts = [(weights[position], self.requests[position].dtype) for position in changing.others]
-        if STORE.is_used_once(weights[changing.witness]) and all(weight.requires_grad for weight, _ in casts):
-            STORE.misses += len(casts)
-            return cast_together(casts, pooled=range(0 if self.pooled is Pooled.NONE else len(casts)))
-        self._changing = None
-        copies = self._fetch(weights, list(changing.others))
-        STORE.expect_reuse([weight for weight, _ in casts])
-        return copies
+    def _cast_in_place(self, weights: list[Tensor], positions: Collection[int]) -> None:
+        STORE.misses += len(positions)
+        positions = [position for position in positions if not self.requests[position].may_be_uncast]
+        casts = [(weights[position], self.requests[position].dtype) for position in positions]
+        pooled = range(0 if self.pooled is Pooled.NONE else len(casts))
+        for position, copy in zip(positions, cast_together(casts, pooled), strict=True):
+            weights[position] = copy
 
     def _fetch(self, weights: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
         has_parameters = any(isinstance(weight, Parameter) for weight in weights)
@@ -98,11 +99,10 @@ class CachedCasts:
 
     def before_backward(self, weights: Sequence[Tensor]) -> None:
         """Let go of the copies that the coming optimizer step is expected to outdate before their next use."""
-        if changing := self._changing:
-            STORE.before_backward([weights[changing.witness]])
-        elif len(used_once := STORE.before_backward(weights)) > 1:
-            witness = min(used_once, key=lambda position: weights[position].numel())
-            self._changing = _Changing(witness, frozenset(used_once) - {witness})
+        if self._changing is None:
+            before, self._step_at_backward = self._step_at_backward, step_count()
+            if (used_once := STORE.before_backward(weights)) and before != self._step_at_backward:
+                self._changing = Changing(used_once)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedCasts, (self.requests, self.lifetime, self.pooled)

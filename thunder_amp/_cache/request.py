@@ -34,3 +34,4 @@ class Request:
     name: str
     dtype: torch.dtype
     layout: Layout | None = None
+    may_be_uncast: bool = False  # its reader takes the weight itself too, where no copy would be kept

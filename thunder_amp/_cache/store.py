@@ -140,6 +140,7 @@ class Store:
         else:
             self._expire(entry)
             entry.versions[id(weight)] = watch.version_of(weight)
+            optimizers.on_step(self._on_optimizer_step, self._is_in_use).forget_bystanders()
             if must_compare:
                 entry.whole = contents.whole(weight)
             # Another holder may be a DLPack export, which writes past the mark.
@@ -162,7 +163,7 @@ class Store:
         if record is not None and record.storage() is storage:
             return record
         if record is None:
-            optimizers.on_step(self._on_optimizer_step, self._has_record).forget_bystanders()
+            optimizers.on_step(self._on_optimizer_step, self._is_in_use)
             blind_spots.guard_storages(self._on_write)
         else:  # of a dead storage whose callback is still queued
             self._expire_all(record)
@@ -276,11 +277,6 @@ class Store:
                         used_once += [] if entry.used_again else [position]
         return used_once
 
-    def is_used_once(self, weight: Tensor) -> bool:
-        """Whether its last value was not needed after its backward, and this one has been asked for once."""
-        entry = self._entry_of(weight)
-        return entry is not None and entry.expendable and not entry.used_again
-
     def expect_reuse(self, weights: Sequence[Tensor]) -> None:
         for entry in filter(None, map(self._entry_of, weights)):
             entry.expendable = False
@@ -309,8 +305,9 @@ class Store:
         record = self._known(watch.plain_storage(weight))
         return None if record is None else record.entries.get(geometry_of(weight))
 
-    def _has_record(self, weight: Tensor) -> bool:
-        return self._known(watch.plain_storage(weight)) is not None
+    def _is_in_use(self, weight: Tensor) -> bool:
+        record = self._known(watch.plain_storage(weight))
+        return record is not None and any(entry.versions for entry in record.entries.values())
 
     def _revoke_shortcuts(self, entry: WeightEntry) -> None:
         while entry.shortcuts:

@@ -7,6 +7,7 @@ from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.pixels import multiply_pixels
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
+from thunder_amp._cpu.small_batch import cast_in_products, widen_in_products
 from thunder_amp._transforms.passes import BackendPasses, on_each
 
 __all__ = ["PASSES"]
@@ -15,11 +16,12 @@ PASSES = BackendPasses(
     before_cache=[
         on_each(draw_masks),
         on_each(add_embedding_rows),
+        on_each(widen_in_products),
         use_channels_last,
         on_each(multiply_pixels),
         drop_unread_results,
     ],
-    after_cache=[arrange_weights, pack_filters, reserve_buffers],
+    after_cache=[arrange_weights, pack_filters, cast_in_products, reserve_buffers],
     after_fusion=[choose_products, choose_attention, use_buffers],
     is_slow=takes_long,
 )

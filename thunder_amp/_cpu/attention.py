@@ -22,6 +22,7 @@ _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _DEFAULTS = (0.0, False)  # of `dropout_p` and `is_causal`
 _LANES = 16
+_LEAST_SCORES = 64  # for each head; below that, the call itself is most of the time
 # attention.cpp's `Problem`: nine numbers, and then an address and three strides for each of ten tensors.
 _PROBLEM = struct.Struct(f"{9 + 10 * 4}q")
 _ABSENT = (0, 0, 0, 0)
@@ -62,7 +63,7 @@ def _run(tensors: Sequence[Tensor | None], is_causal: bool, scale: float | None)
     for x in (q, k, v, None if mask is None else mask.expand(batches, heads, queries, keys), *rest):
         numbers += _ABSENT if x is None else (x.data_ptr(), *x.stride()[:3])
     problem, scale = _PROBLEM.pack(*numbers), features**-0.5 if scale is None else scale
-    scratch = _buffers.empty((kernel(problem, scale, None),), torch.uint8)
+    scratch = native.scratch(kernel(problem, scale, None))
     kernel(problem, scale, scratch.data_ptr())
 
 
@@ -76,8 +77,8 @@ def attention(
     strides: Sequence[Strides],
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and the log-sum of each row's exponentials if `strides` has an entry for that too."""
-    if not _can_run((q, k, v), mask):
-        results: tuple[Tensor, Tensor] = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)
+    if q.size(2) * k.size(2) < _LEAST_SCORES or not _can_run((q, k, v), mask):
+        results: tuple[Tensor, Tensor] = onednn.flash_attention(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)
         return results
     out = _buffers.empty_strided(q.shape, strides[0], q.dtype)
     log_sum = _buffers.empty_strided(q.shape[:3], strides[1], torch.float32) if len(strides) > 1 else None

@@ -32,7 +32,7 @@ def small_bmm(a: Tensor, b: Tensor) -> Tensor:
     suits = batches >= 2 * threads and 0 < inner * columns <= _MOST_ELEMENTS and 1 in b.stride()[1:]
     if not (suits and are_plain((a, b)) and (library := native.library("batched", *native.AVX512_BF16))):
         return torch.bmm(a, b, out=out)
-    scratch = _buffers.empty((threads, inner + _SCRATCH_ROWS, -(-columns // _LANES) * _LANES), torch.float32)
+    scratch = native.scratch(4 * threads * (inner + _SCRATCH_ROWS) * (columns + _LANES))
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
     library.batched(_PROBLEM.pack(batches, rows, inner, columns, threads, *factors, out.data_ptr(), scratch.data_ptr()))
     return out

@@ -72,18 +72,14 @@ class _Making:
     use: Use
 
     def __call__(self, *args: Any) -> Any:
-        with _buffers.used_as(self.use):
-            return self.kernel(*args)
+        return _buffers.call_for(self.use, self.kernel, args)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.kernel, name)
 
 
 def buffer(shape: list[int], strides: list[int], dtype: torch.dtype, use: str) -> Tensor:
-    if use == "WORK":
-        return _buffers.empty_strided(shape, strides, dtype)
-    with _buffers.used_as(Use[use]):
-        return _buffers.empty_strided(shape, strides, dtype)
+    return _buffers.empty_strided(shape, strides, dtype, Use[use])
 
 
 def copy_into(source: Tensor, *, out: Tensor) -> Tensor:

@@ -23,6 +23,10 @@ from thunder_amp._transforms.recompute import recompute_cheap_values
 from thunder_amp._transforms.simplify import simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
 
+# CPython maps a new chunk of its frame stack whenever a call crosses the end of the last, and unmaps it on return.
+# A frame this large gets a chunk of its own with room to spare, so that none of a long trace's calls pays for that.
+_MANY_LINES, _OWN_CHUNK = 200, 1 << 13
+
 
 class Steps(list[Any]):
     """A trace after each pass that changed it. This is what `last_traces` returns."""
@@ -36,6 +40,8 @@ class Steps(list[Any]):
         function.__globals__.update(SIZE_FUNCTIONS)
         if not isinstance(self[-1], Trace):  # another transform's: its imports have replaced our `prims` and `dtypes`
             function.__globals__.update(self[-1].python_ctx())
+        if len(self[-1].bound_symbols) > _MANY_LINES:
+            function.__code__ = function.__code__.replace(co_stacksize=function.__code__.co_stacksize + _OWN_CHUNK)
         return function
 
 

@@ -1,4 +1,4 @@
-"""oneDNN's products and convolutions on weights that are packed in advance."""
+"""Torch's CPU kernels by their own names: oneDNN's on weights that are packed in advance, and attention."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _ops = torch.ops.mkldnn
+flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
 
 def multiplies(dtype: torch.dtype) -> bool:

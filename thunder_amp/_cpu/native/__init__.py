@@ -5,6 +5,9 @@ import functools
 import warnings
 from importlib import resources
 
+import torch
+
+from thunder_amp import _buffers
 from thunder_amp._compiling import compiling
 from thunder_amp._torch.inductor import build_library
 
@@ -24,3 +27,8 @@ def library(name: str, *flags: str) -> ctypes.CDLL | None:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
         warnings.warn(f"thunder_amp could not compile its {name} kernel, so torch's runs. {cause}", stacklevel=2)
         return None
+
+
+def scratch(nbytes: int) -> torch.Tensor:
+    """Working memory for one call of a kernel."""
+    return _buffers.empty((nbytes,), torch.uint8, _buffers.Use.WORK)

@@ -22,10 +22,6 @@ struct Problem {
   Operand q, k, v, mask, out, log_sum, out_grad, q_grad, k_grad, v_grad;
 };
 
-__m512 widened(const bf16* from, __mmask16 lanes = 0xffff) {
-  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from)), 16));
-}
-
 void store_rounded(bf16* to, __m512 x) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(x)); }
 
 void store_scaled(bf16* to, const float* from, int64_t count, float factor) {
@@ -40,16 +36,6 @@ __m512 exponential(__m512 x) {
   for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = _mm512_fmadd_ps(series, rest, _mm512_set1_ps(coefficient));
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, _mm512_set1_ps(-87.0f), _CMP_NLT_UQ), series, whole);
-}
-
-// A matrix as a right factor: each row is interleaved with the next. An odd last one is joined with zeros.
-void pair_rows(const bf16* from, int64_t stride, int64_t rows, int64_t columns, Word* to, int64_t to_step) {
-  for (int64_t row = 0; row < rows; row += 2, from += 2 * stride, to += to_step)
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const __m512i even = _mm512_srli_epi32(_mm512_castps_si512(widened(from + i)), 16);
-      const __m512i odd = _mm512_castps_si512(widened(from + stride + i, row + 1 < rows ? 0xffff : 0));
-      _mm512_storeu_si512(to + i, even | odd);
-    }
 }
 
 // One thread's scratch memory, handed out in pieces. Without memory it only counts.

@@ -17,6 +17,10 @@ constexpr int64_t kLanes = 16;
 int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 __mmask16 first(int64_t count) { return count >= kLanes ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
 
+__m512 widened(const bf16* from, __mmask16 lanes = 0xffff) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from)), 16));
+}
+
 __m512 add_product(__m512 sum, const float* a, __m512i b) {
   return _mm512_fmadd_ps(_mm512_set1_ps(*a), _mm512_castsi512_ps(b), sum);
 }
@@ -71,6 +75,16 @@ void multiply(Left<T> a, const Word* b, int64_t b_step, int64_t rows, int64_t co
   for (; at + 4 * kLanes <= columns; at += 4 * kLanes) panel<4>(a, b + at, b_step, rows, steps, c + at, c_row, add);
   for (; at + 2 * kLanes <= columns; at += 2 * kLanes) panel<2>(a, b + at, b_step, rows, steps, c + at, c_row, add);
   if (at < columns) panel<1>(a, b + at, b_step, rows, steps, c + at, c_row, add);
+}
+
+// A matrix as a right factor: each row is interleaved with the next. Zeros fill what is missing.
+void pair_rows(const bf16* from, int64_t stride, int64_t rows, int64_t columns, Word* to, int64_t to_step) {
+  for (int64_t row = 0; row < rows; row += 2, from += 2 * stride, to += to_step)
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      const __m512i even = _mm512_srli_epi32(_mm512_castps_si512(widened(from + i, first(columns - i))), 16);
+      const __m512i odd = _mm512_castps_si512(widened(from + stride + i, row + 1 < rows ? first(columns - i) : 0));
+      _mm512_storeu_si512(to + i, even | odd);
+    }
 }
 
 // Transposes a matrix of words whose rows are `stride` elements apart. Zeros pad each new row to a multiple of 16.

@@ -1,0 +1,48 @@
+"""Weights that change at every step gain nothing from being marked, looked up and released. They are simply cast."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+# After so many calls the cache is tried again, in case some other optimizer has been taking the steps.
+_PATIENCE = 500
+
+
+class _Steps:
+    """Counts the steps of all optimizers."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.count += 1
+
+
+_steps = functools.cache(_Steps)
+
+
+def step_count() -> int:
+    return _steps().count
+
+
+class Changing:
+    """The positions of such weights in one look-up. Being wrong about them costs casts, never a stale copy."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = frozenset(positions)
+        self._last_step, self._calls = step_count(), 0
+
+    def have_changed(self, weights: Sequence[Tensor]) -> bool:
+        """Whether they seem to have, since this was last asked."""
+        before, self._last_step = self._last_step, step_count()
+        return before != self._last_step and all(weights[position].requires_grad for position in self.positions)
+
+    def is_due_for_review(self) -> bool:
+        self._calls += 1
+        return self._calls > _PATIENCE

@@ -1,0 +1,137 @@
+"""Training on a batch of few rows, where casting a weight and its gradient takes as long as multiplying by it.
+
+With AVX-512 BF16 each product takes its cast along.
+"""
+
+import ctypes
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from thunder_amp import _buffers
+from thunder_amp._cache import CachedCasts
+from thunder_amp._cpu import native
+from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
+from thunder_amp._torch import onednn
+from thunder_amp._torch.plain import are_plain
+from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
+
+aten = torch.ops.aten
+
+_MOST_ROWS, _LANES = 64, 16  # as in small_batch.cpp
+_LEAST_ELEMENTS = 1 << 16
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    if (library := native.library("small_batch", *native.AVX512_BF16)) is not None:
+        library.linear.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 4
+        library.weight_gradient.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 4
+    return library
+
+
+def _usable(*matrices: Tensor) -> ctypes.CDLL | None:
+    """The first matrix has a row for each of the batch."""
+    suit = 0 < matrices[0].shape[0] <= _MOST_ROWS and all(map(Tensor.is_contiguous, matrices)) and are_plain(matrices)
+    return _library() if suit else None
+
+
+def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: bool) -> tuple[Tensor, Tensor | None]:
+    """The product and the weight's copy. `weight` is that copy, or the weight itself if the cache does not keep it."""
+    (rows, inputs), outputs, threads = x.shape, weight.shape[0], torch.get_num_threads()
+    library = _usable(x, weight, *([] if bias is None else [bias])) if weight.dtype is torch.float32 else None
+    if library is None:
+        weight = weight.detach() if weight.dtype is x.dtype else _buffers.empty_like(weight, x.dtype).copy_(weight)
+        return torch.nn.functional.linear(x, weight, bias), weight
+    out, copy = x.new_empty(rows, outputs), _buffers.empty(weight.shape, x.dtype) if keeps_copy else None
+    scratch = native.scratch(2 * threads * (_MOST_ROWS + _LANES) * (inputs + _LANES))
+    addresses = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out, copy, scratch)]
+    library.linear(*addresses, rows, inputs, outputs, threads)
+    return out, copy
+
+
+def widened_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """`(grad.T @ x).float()`."""
+    (rows, outputs), inputs, threads = grad.shape, x.shape[1], torch.get_num_threads()
+    out = _buffers.empty((outputs, inputs), torch.float32)
+    if (library := _usable(grad, x)) is None:
+        return out.copy_(grad.t() @ x)
+    scratch = native.scratch(4 * threads * _MOST_ROWS * (inputs + outputs + 2 * _LANES))
+    library.weight_gradient(*map(Tensor.data_ptr, (grad, x, out, scratch)), rows, inputs, outputs, threads)
+    return out
+
+
+def _suits(batch: Value, weight: Value) -> bool:
+    meta = batch.meta
+    is_small = meta.example_shape[0] <= _MOST_ROWS and weight.meta.numel >= _LEAST_ELEMENTS
+    is_plain = meta.device.type == "cpu" and meta.dtype is torch.bfloat16 and meta.contiguous and weight.meta.contiguous
+    return is_small and is_plain and onednn.has_bfloat16_vectors_only()
+
+
+def widen_in_products(trace: Trace, context: Context) -> Trace:
+    """Needs a simplified trace. Leaves no cast to float32 of a product that sums over a small batch."""
+    flow, storages = Flow(trace), Storages(trace)
+    changed: dict[Op, list[Op]] = {}
+    for op in trace.ops:
+        if op.target is not aten.mm.default or (cast := flow.only_reader(op.output)) is None or not cast.is_cast:
+            continue
+        view = flow.maker(op.args[0])
+        if view is None or view.target is not aten.t.default or cast.output.meta.dtype is not torch.float32:
+            continue
+        if _suits(view.args[0], cast.output) and storages.mutated.isdisjoint(op.writes):
+            gradient = Op.call(widened_weight_gradient, (view.args[0], op.args[1]), cast.output, site=op.site)
+            changed |= {op: [gradient.from_bsym(subsymbols=[op, cast])], cast: []}
+    if not changed:
+        return trace
+    trace = trace.derive("", replaced(trace, changed))
+    return trace.derive("Casts of gradients in their products", eliminate_dead_code(trace))
+
+
+def cast_in_products(pair: Pair, context: Context) -> Pair:
+    """Needs the weight cache's look-ups. A weight that one small batch meets may then reach its product uncast."""
+    if pair.backward is None or Storages.INPUTS in Storages(pair.forward).mutated:
+        return pair
+    forward, backward = aligned(pair)
+    flow, saved = Flow(forward), {x.name for x in forward.results[1]}
+    changed: dict[Op, list[Op]] = {}
+    for lookup in forward.ops:
+        if not isinstance(lookup.target, CachedCasts):
+            continue
+        requests, copies = list(lookup.target.requests), list(lookup.output)
+        for index, copy in enumerate(lookup.output):
+            if (found := _only_product(copy, flow, forward)) is None:
+                continue
+            view, product = found
+            build = Builder(forward.namer, product.site, copy.meta.device)
+            requests[index], copies[index] = replace(requests[index], may_be_uncast=True), build.like(copy.meta)
+            keeps_copy = not saved.isdisjoint((copy.name, view.output.name))
+            args = product.args[-2], copies[index], product.args[0] if len(product.args) == 3 else None, keeps_copy
+            build.call(casting_linear, args, (product.output, copy if keeps_copy else None))
+            changed |= {view: [], product: [*build.ops, *[view] * keeps_copy]}
+        if requests != list(lookup.target.requests):
+            changed[lookup] = [lookup.from_bsym(target=CachedCasts(requests, lookup.target.lifetime), output=copies)]
+    if not changed or backward is None:
+        return pair
+    return rejoined(
+        "Casts of weights in their products", Pair(forward, backward), replaced(forward, changed), backward.ops
+    )
+
+
+def _only_product(copy: Value, flow: Flow, forward: Trace) -> tuple[Op, Op] | None:
+    """The transposition of a weight's copy and the product with it, if the forward does nothing else with them."""
+
+    def only_reader(value: Value) -> Op | None:
+        readers = [op for op in flow.readers(value) if op is not forward.end]
+        return readers[0] if len(readers) == 1 else None
+
+    if (view := only_reader(copy)) is None or view.target is not aten.t.default or len(copy.meta.shape) != 2:
+        return None
+    product = only_reader(view.output)
+    if product is None or product.target not in (aten.mm.default, aten.addmm.default) or product.kwargs:
+        return None
+    *bias, x, weight = product.args
+    has_plain_bias = all(b.meta.shape == copy.meta.shape[:1] for b in bias)
+    is_plain = weight.name == view.output.name != x.name and has_plain_bias and copy.meta.example_shape[1] % 2 == 0
+    return (view, product) if is_plain and _suits(x, copy) else None
