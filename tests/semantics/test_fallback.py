@@ -1,5 +1,6 @@
 """What cannot be traced runs eagerly, and the modules around and inside it stay compiled."""
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -207,6 +208,34 @@ def test_a_policy_holds_in_the_eager_code_and_in_the_parts():
         results = unfused(lambda x: [block(x)[:3] for block in blocks], policy=policy)(x)
     fp32, bf16, fp16 = torch.float32, torch.bfloat16, torch.float16
     assert results == [(fp32, fp32, fp32), (bf16, fp32, fp16), (bf16, bf16, fp16)]
+
+
+def test_a_policy_holds_in_a_generator():
+    def products(x):
+        with contextlib.suppress(KeyError):
+            x = yield x @ x
+        yield x @ x
+
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        sent, thrown = (unfused(products, policy={torch.matmul: "fp32"})(x) for _ in range(2))
+        results = [next(sent), sent.send(x * 2), next(thrown), thrown.throw(KeyError()), *sent]
+    assert_same(results, [x * 2, x * 8, x * 2, x * 2])
+
+
+def test_a_policy_holds_in_one_of_dynamos_graphs_past_the_limit():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    options = {"policy": {"1": "fp32"}, "max_compilations": 1, "cache": "constant values", "executors": ["torch"]}
+    compiled = torch.compile(model, backend="thunder_amp", options=options, dynamic=True)
+    with torch.autocast("cpu"), pytest.warns(thunder_amp.CompilationLimitWarning):
+        assert [compiled(torch.ones(rows, 4)).dtype for rows in (2, 3, 4)] == [torch.float32] * 3
+
+
+def test_a_module_under_torch_compile_is_traced_with_the_rest_unless_it_is_disabled():
+    model = nn.Sequential(torch.compile(nn.Linear(4, 4)), torch.compiler.disable(nn.Linear(4, 4)))
+    whole, in_parts = unfused(model[:1], fullgraph=True), unfused(nn.Sequential(nn.Linear(4, 4), model[1]))
+    whole(torch.ones(4)), in_parts(torch.ones(4))
+    assert (compiled_products(whole), compiled_products(in_parts)) == ({"0._orig_mod"}, {"0"})
 
 
 def test_a_policy_holds_past_the_limit_of_compilations():

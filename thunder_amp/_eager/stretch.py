@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -40,7 +41,22 @@ class Stretch(TorchFunctionMode):
     def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` from outside any stretch."""
         with detoured(self.parts):
-            return self.run(fn, args, kwargs)
+            result = self.run(fn, args, kwargs)
+        return self._drive(result) if inspect.isgeneratorfunction(fn) else result
+
+    def _drive(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator's code runs later, a step at a time."""
+        step: Callable[[Any], Any] = generator.send
+        given: Any = None
+        while True:
+            try:
+                item = self.start(step, given)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                step, given = generator.send, (yield item)
+            except BaseException as error:
+                step, given = generator.throw, error
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = this_thread.handler

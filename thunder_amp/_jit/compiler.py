@@ -213,7 +213,12 @@ class Compiler:
         # A function's modules are known only now. One of Dynamo's graphs sees just a part of them.
         if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, Graph):
             require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
-        entry = Entry(captured, self.options, now, torch.is_grad_enabled(), cause)
+        try:
+            entry = Entry(captured, self.options, now, torch.is_grad_enabled(), cause)
+        except Exception as error:
+            if len(self.options.transforms) > 1:  # the user's own may have raised it
+                raise
+            return Failure(error)
         if self._entries:
             self.stats.recompilations.append(cause.text if cause else changed_modes(self._entries[-1].modes, now))
         self._sizes.update(captured.sizes)

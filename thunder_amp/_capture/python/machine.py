@@ -123,6 +123,8 @@ class Machine:
             )
         if (method := self.attributes.special(fn, "__call__")) is not None:
             return self.call(method, fn, *args, **kwargs)
+        if issubclass(kind, torch.nn.Module):  # with a `__call__` of torch's, which has a lookaside or is unknown
+            return self.call(self.attributes.of_class(kind, "__call__"), fn, *args, **kwargs)
         return self.natively(fn, args, kwargs)
 
     def interpret(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -47,6 +47,7 @@ _BY_NAME = (
 )
 # Python inside the packages above that holds or calls the user's code and state.
 _INTERPRETED = (
+    "torch._dynamo.external_utils",
     "torch._functorch.functional_call",
     "torch.distributed.algorithms._checkpoint",
     "thunder_amp._capture.python.polyfills",
@@ -59,13 +60,14 @@ _ALSO_PURE = re.compile(
     r"""
       sys:(_getframe|intern|getsizeof|is_finalizing)
     | (posix|nt):(fspath|_path_\w+)
-    | logging:(getLogger|getLevelName)
+    | logging:(getLogger|getLevelName|Logger\.getChild) | gc:collect
     | threading:RLock | _thread:(allocate_lock|_local|(lock|RLock)(\.\w+)?)
     | _io:(StringIO|BytesIO|_IOBase|_TextIOBase)(\.\w+)?
     | torch:(_VariableFunctionsClass\.\w+|Sym\w+(\..+)?|_make_user_magic\..+|_?sym_\w+|_check\w*|_assert|typename
         |is_tensor|is_storage|_get_sym_math_fn\..+|(Size|device|dtype|[fi]info|Tensor|\w+Tensor)(\.\w+)?)
-    | torch\._C:(TensorBase\.\w+|_FunctionBase\.\w+|_has_torch_function\w*|_infer_size|_log_api_usage_once
-        |(DisableTorchFunctionSubclass|_DisableAutocast|ScriptFunction)(\.\w+)?)
+    | torch\._C:(_?TensorBase(\.\w+)?|_FunctionBase\.\w+|_has_torch_function\w*|_infer_size|_log_api_usage_once
+        |_group_tensors_by_device_and_dtype|(DisableTorchFunctionSubclass|_DisableAutocast|ScriptFunction)(\.\w+)?)
+    | torch\.cuda:device(_of)?(\.\w+)?
     | torch\.jit:ScriptFunction\.__call__
     # The thread's autocast and grad state, and the default dtype and device: they are in a trace's key.
     | torch(\._C)?:_?(is|get|set)_(grad_enabled|inference_mode_enabled|default_dtype|autocast_\w+)

@@ -22,11 +22,13 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
+from thunder_amp._torch.dynamo import OptimizedModule
 from thunder_amp._torch.tracing import is_all_true
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _AUTOCAST_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
+_CUDA_SEEDS = (torch.cuda.manual_seed, torch.cuda.manual_seed_all)
 _SEED_QUERIES = (torch.initial_seed, torch.Generator.initial_seed)
 _OVERRIDE_QUERIES = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it compiles
@@ -76,11 +78,13 @@ class TorchApi:
         table: dict[Any, Callable[..., Any]] = {
             torch.nn.Module._wrapped_call_impl: self._call_module,
             torch.nn.Module._call_impl: self._call_module,
+            OptimizedModule.__call__: self._call_module,
             torch.nn.Module.__getattr__: machine.attributes.member,
             torch.compiler.is_compiling: lambda: True,
             traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
+            **{fn: functools.partial(self._in_order, fn, None) for fn in _CUDA_SEEDS},
             is_all_true: self._all_true,
             torch.Generator: self._generator,
             **settings.lookasides(machine),

@@ -171,10 +171,7 @@ def _check_plain(tensor: torch.Tensor, path: str) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(f"{path} is not initialized yet. Call the lazy module once before compiling it.")
     if kind.__name__ == "DTensor":
-        raise UnsupportedError(
-            f"{path} is sharded. Compile each block that has its own fully_shard, not the model around them: "
-            "model.layers[i] = thunder_amp.jit(model.layers[i])."
-        )
+        raise UnsupportedError(f"{path} is a DTensor. Under fully_shard, compile each block that has its own.")
     overrides = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
         kind.__torch_function__ is not NO_TORCH_FUNCTION
         and kind.__torch_function__.__func__ is not torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
