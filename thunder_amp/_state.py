@@ -21,6 +21,7 @@ from thunder_amp._torch.dispatch import (
 )
 from thunder_amp._torch.modes import (
     DeviceContext,
+    compiler_stance,
     function_modes,
     in_dual_level,
     in_func_transform,
@@ -129,6 +130,7 @@ _MODE_NAMES = (
     "the transform of torch.func",
     "the level of forward AD",
     "torch.jit.trace",
+    "the stance of torch.compiler",
     "the number of threads",
     "the choice of deterministic algorithms",
     "the use of oneDNN",
@@ -173,6 +175,7 @@ def modes() -> tuple[Hashable, ...]:
         in_func_transform(),
         in_dual_level(),
         is_jit_tracing(),
+        compiler_stance() == "force_eager",
         _threads(),
         is_deterministic(),
         is_onednn_enabled(),

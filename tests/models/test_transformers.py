@@ -117,3 +117,16 @@ def test_fused_training_step():
 
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
     assert regions(thunder.last_traces(made[-1])[-1]) and regions(thunder.last_backward_traces(made[-1])[-1])
+
+
+@pytest.mark.slow
+def test_prompts_of_many_lengths_with_a_static_cache():
+    made = []
+
+    def scenario(jit):
+        made.append(jit(MODELS["llama"][0]().eval()))
+        options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
+        return [made[-1].generate(torch.randint(3, 50, (1, n)), **options) for n in (5, 7, 9, 12, 13, 17, 20, 23)]
+
+    assert_like_eager(scenario)
+    assert thunder.cache_misses(made[-1]) <= 4

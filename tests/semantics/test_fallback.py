@@ -298,4 +298,17 @@ def test_the_attention_kernels_that_the_caller_allows_are_followed():
     with sdpa_kernel(SDPBackend.MATH):
         compiled(x)
     assert "flash" not in str(thunder.last_traces(compiled)[-1])
-    assert thunder_amp.explain(compiled).recompilations == ["the use of flash attention changed"]
+    assert thunder_amp.explain(compiled).recompilations[0].startswith("the use of flash attention")
+
+
+@pytest.mark.filterwarnings("error::thunder_amp.FallbackWarning")
+def test_the_stance_of_torch_compiler_is_honoured():
+    compiled, x = unfused(lambda x: (x * 2, torch.compiler.is_compiling())), torch.ones(2)
+    assert compiled(x)[1]
+    with torch.compiler.set_stance("force_eager"):
+        assert not compiled(x)[1]
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert compiled(x)[1] and not compiled(x.double())[1]
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="dtype of x"):
+        compiled(x.double())
+    assert compiled(x.double())[1]

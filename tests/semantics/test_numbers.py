@@ -6,6 +6,7 @@ import pytest
 import thunder
 import torch
 
+import thunder_amp
 from tests.helpers import assert_like_eager, assert_same, gradients, unfused
 
 LENGTHS = (14, 16, 25, 27, 30, 35, 37, 45, 100, 110)
@@ -19,9 +20,9 @@ SYMBOLIC = [
     lambda n: math.ceil(n * 0.1) + math.floor(n * 0.7),
     lambda n: divmod(-n, 4),
     lambda n: (n // -3, n % -3, abs(5 - n), n**2, -(n**-0.5)),
-    lambda n: sum([n * 0.1, n * 0.2, n * 0.3]),
 ]
 FIXED = [
+    lambda n: sum([n * 0.1, n * 0.2, n * 0.3]),
     lambda n: (n // 0.1, n % 0.7),
     lambda n: (n**12, 1 << n, pow(n, 5, 7)),
     lambda n: (round(n / 7, 2), n ^ 5, ~n, math.sqrt(n), n.bit_length()),
@@ -62,3 +63,28 @@ def test_lazily_conjugated_and_negated_inputs():
         return seen
 
     assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("jit", [unfused, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
+def test_an_int_argument_takes_two_traces_whatever_its_sign(jit):
+    def fn(x, step):
+        return (x * step).sin() + torch.full((3,), step) * (step / 10)
+
+    compiled, x = jit(fn), torch.randn(3)
+    for step in (5, 4, 3, 1, 0, -1, -7, 9):
+        assert_same(compiled(x, step), fn(x, step))
+    assert thunder.cache_misses(compiled) == 2
+
+
+def test_a_recompilation_names_the_old_value_and_the_new():
+    compiled = unfused(lambda x, mode="a": x * 2 if len(x) > 4 else x * len(mode))
+    for x, mode in ((torch.ones(2), "a"), (torch.ones(3), "a"), (torch.ones(3), "bb"), (torch.ones(7), "bb")):
+        compiled(x, mode)
+    compiled(torch.ones(7).double(), "bb"), compiled(torch.ones(7), mode="a")
+    assert thunder_amp.explain(compiled).recompilations == [
+        "the shape of x is no longer [2], but [3]",
+        "mode is no longer 'a', but 'bb'",
+        "the sizes no longer satisfy x.size(0) <= 4: x.size(0) is 7",
+        "the dtype of x is no longer torch.float32, but torch.float64",
+        "the number of arguments is no longer 2, but 1",
+    ]

@@ -283,7 +283,7 @@ def test_what_a_fake_does_not_know_of_its_tensor():
     [
         (torch.linalg.cholesky, -torch.eye(2), torch.linalg.LinAlgError),
         (lambda x: X[x.long()], torch.eye(2) * 9, IndexError),
-        (lambda x: torch.distributions.Normal(0, x + 1).entropy(), -torch.eye(2), ValueError),
+        (lambda x: torch.distributions.Normal(0, x + 1, validate_args=True).entropy(), -torch.eye(2), ValueError),
     ],
 )
 @pytest.mark.parametrize("writes_first", [False, True])

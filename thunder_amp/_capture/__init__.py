@@ -4,6 +4,7 @@ from thunder_amp._capture.backward import Flow, flat
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graph
 from thunder_amp._capture.python.guards import Check, GuardStep
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.torch_api import ORIGINAL, traced_as, uncompiled
 from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import FunctionStep, HookStep, Link, OpStep
@@ -32,6 +33,7 @@ __all__ = [
     "flat",
     "get_random_state",
     "swap_random_state",
+    "is_literal",
     "traced_as",
     "uncompiled",
 ]

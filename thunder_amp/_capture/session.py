@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -103,6 +104,7 @@ class _Session:
             Graphs(self.machine, self.torch_api, self.recorder),
         ]
         self.uniform: dict[int, torch.Tensor] = {}
+        self._argument_names: set[str] = set()
         self._risks = Risks()
         self._given: set[int] = set()  # the arguments, by id
         self.assembly = Assembly(self)
@@ -116,6 +118,8 @@ class _Session:
         return None
 
     def _symbolize(self, path: str, value: int) -> Any:
+        if path in self._argument_names:
+            return self.fakes.argument_at(path, value)
         return self.fakes.sizes_at(path, (value,))[0]
 
     def _guard_state(self, source: Source) -> None:
@@ -180,9 +184,13 @@ class _Session:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         guards = self.guards
         self._given = set(map(id, leaves((args, kwargs))))
-        guards.require(f"len(args) == {len(args)}", "the number of arguments changed")
-        guards.require(f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs", "the keyword arguments changed")
+        guards.require(
+            f"len(args) == {len(args)}", f"the number of arguments is no longer {len(args)}", now="len(args)"
+        )
+        same_keywords = f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs"
+        guards.require(same_keywords, f"the keyword arguments are no longer {list(kwargs)}", now="list(kwargs)")
         paths = [*names[: len(args)], *(f"args[{index}]" for index in range(len(names), len(args)))]
+        self._argument_names = {*paths, *kwargs}
         args = tuple(guards.read(f"args[{i}]", arg, paths[i], may_vary=True) for i, arg in enumerate(args))
         kwargs = {key: guards.read(f"kwargs[{key!r}]", arg, key, may_vary=True) for key, arg in kwargs.items()}
         if isinstance(owner := getattr(self.fn, "__self__", None), torch.nn.Module):  # a decorator may hide it
@@ -215,6 +223,8 @@ class _Session:
                 result = self.machine.call(self.fn, *args, **kwargs)
                 self.guards.arrays.check()
         except (Exception, Abandoned) as error:
+            # Torch's own frames may hold a generator that is inside a `with`, as a checkpoint's is. It must end now.
+            traceback.clear_frames(error.__traceback__)
             self.machine.note_failure(error)
             self.raise_failure()
             raise

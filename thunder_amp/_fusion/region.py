@@ -124,6 +124,7 @@ class Region:
         # An unfused op may return another layout or dtype than its fake version promised.
         relaid: dict[int, list[int]] = {}
         usable = all(number.is_exact_in_kernels(symbols) for number in body.numbers)
+        usable &= all(size >= 2 for size in sizes)  # a kernel takes its symbols for sizes, but an int may be less
         for index, (value, tensor) in enumerate(zip(body.tensors, args, strict=False)):
             shape, strides = value.meta.evaluate(symbols)
             usable &= tensor.dtype is value.meta.dtype and list(tensor.shape) == shape

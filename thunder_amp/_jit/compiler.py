@@ -23,6 +23,7 @@ from thunder_amp._policy import require_matches
 from thunder_amp._state import changed_modes, modes, untraceable_mode
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
 from thunder_amp._torch.frames import MODULE_CALL
+from thunder_amp._torch.modes import compiler_stance
 from thunder_amp._torch.tracing import marked_dims
 
 Tensor = torch.Tensor
@@ -33,6 +34,7 @@ _MOST_KEYS = 4096
 _SETTINGS_PER_SHAPE = 8
 # Tracing may itself change what it read, by a lazy import for one, so a new trace need not fit the call that made it.
 _TRIES = 3
+_ASKED_FOR = Reason("torch.compiler.set_stance asks for it.")
 _tracing = threading.local()
 _eager_threads: list[int] = []
 
@@ -103,12 +105,16 @@ class Compiler:
 
     def _run_new(self, key: tuple[Modes, Hashable], call: Call) -> Any:
         """A call that none of the traces for its key fits."""
+        if compiler_stance() == "force_eager":
+            return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
         if (mode := untraceable_mode()) is not None:
             return self._give_up(call, f"It is called under {mode}, which a compiled function would bypass.")
         for _ in range(_TRIES):
             found = self._find_or_compile(key[0], call)
             if isinstance(found, Failure):
                 return self._after_failure(found, key[0], call)
+            if found is _ASKED_FOR:
+                return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
             if isinstance(found, Reason):
                 return self._fallback.run(call, found, compile_parts=found is not self._limit)
             if self._is_caching:
@@ -179,13 +185,24 @@ class Compiler:
 
     def _find_or_compile(self, now: Modes, call: Call) -> Entry | Reason | Failure:
         found, failures = self._find(now, call)
-        if (found := found or self._over_limit(now, failures)) is not None:
+        if (found := found or self._over_limit(now, failures, call)) is not None:
             return found
+        if (stance := compiler_stance()) == "eager_on_recompile":
+            return _ASKED_FOR
+        if stance == "fail_on_recompile":
+            why = self._what_changed(now, failures, call)
+            raise RuntimeError(f"{self.name} must be compiled, which the stance 'fail_on_recompile' forbids: {why}.")
         with compiling(f"tracing {self.name}"), interrupts_held():
             found, failures = self._find(now, call)  # another thread may have been first
             return found or self._borrow(now, call) or self._compile(now, failures, call)
 
-    def _over_limit(self, now: Modes, failures: list[Check]) -> Reason | None:
+    def _what_changed(self, now: Modes, failures: list[Check], call: Call) -> str:
+        """Since the last trace for these modes, whose guards gave the first of `failures`."""
+        if failures:
+            return next(x for x in reversed(self._entries) if x.modes == now).describe(failures[0], *call)
+        return changed_modes(self._entries[-1].modes, now) if self._entries else "this is its first call"
+
+    def _over_limit(self, now: Modes, failures: list[Check], call: Call) -> Reason | None:
         if not failures:
             return None
         limit, cause = self.options.max_compilations, failures[0]
@@ -199,8 +216,9 @@ class Compiler:
         else:
             return None
         self._limit = self._limit or Reason(
-            f"It has been compiled {count}, and now {cause.text}. Calls that fit none of those compilations run "
-            "eagerly. Pad the inputs to a few shapes, pass changing numbers as tensors, or raise max_compilations.",
+            f"It has been compiled {count}, and now {self._what_changed(now, failures, call)}. Calls that fit none of "
+            "those compilations run eagerly. "
+            "Pad the inputs to a few shapes, pass changing numbers as tensors, or raise max_compilations.",
             warning=CompilationLimitWarning,
         )
         return self._limit
@@ -220,7 +238,7 @@ class Compiler:
                 raise
             return Failure(error)
         if self._entries:
-            self.stats.recompilations.append(cause.text if cause else changed_modes(self._entries[-1].modes, now))
+            self.stats.recompilations.append(self._what_changed(now, failures, call))
         self._sizes.update(captured.sizes)
         self.stats.cache_misses += 1
         if self._is_caching:

@@ -1,14 +1,16 @@
 """One compilation of a function, as one generated Python function: the guards, the computation, the epilogue."""
 
+import itertools
 import linecache
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from thunder.core.trace import TraceCtx, TraceProvenance
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from thunder_amp._capture import Capture, Check
+from thunder_amp._capture import Capture, Check, is_literal
 from thunder_amp._errors import InputsError
 from thunder_amp._ir import Number
 from thunder_amp._jit.options import Options
@@ -49,6 +51,7 @@ class Entry:
         self, capture: Capture, options: Options, modes: tuple[Hashable, ...], grad_enabled: bool, cause: Check | None
     ) -> None:
         self.modes, self.cause = modes, cause
+        self._guards, self._checks, self._constants = capture.guards, capture.checks, capture.constants
         self.weights, self.interpreter_log = capture.weights, capture.interpreter_log
         inputs = "".join(f"{code}, " for code in capture.input_code)
         self.prologue = _Code(
@@ -94,3 +97,26 @@ class Entry:
         self.call = namespace.pop("call")
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
         weakref.finalize(self, linecache.cache.pop, filename, None)
+
+    def describe(self, failed: Check, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """What has changed, with the new value if there is one to show."""
+        if failed.now is None:
+            return failed.text
+        index = next(index for index, check in enumerate(self._checks) if check is failed)
+        lines = itertools.takewhile(lambda line: not line.endswith(f"failed[{index}]"), self._guards)
+        variables = {**SYMPY_INTERP, **self._constants, "fn": fn, "args": args, "kwargs": kwargs}
+        exec("\n".join(line for line in lines if not line.startswith("if ")), variables)
+        now = eval(failed.now, variables)
+        if failed.now.startswith("{"):  # the symbols in a condition
+            return f"{failed.text}: {', '.join(f'{name} is {value}' for name, value in now.items())}"
+        return f"{failed.text}, but {_shown(now)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, type):
+        return f"a {value.__name__}"
+    if isinstance(value, (list, torch.Size)):
+        return f"{list(value)!r:.200}"
+    if isinstance(value, torch.device):
+        return str(value)
+    return f"{value!r:.60}" if is_literal(value) else _shown(type(value))

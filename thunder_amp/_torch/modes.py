@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -11,6 +12,7 @@ from torch.utils._device import DeviceContext
 
 __all__ = [
     "DeviceContext",
+    "compiler_stance",
     "function_modes",
     "in_dual_level",
     "in_func_transform",
@@ -37,6 +39,11 @@ sdp_switches = (
     torch._C._get_math_sdp_enabled,
     torch._C._get_cudnn_sdp_enabled,
 )
+
+
+def compiler_stance() -> str:
+    """What `torch.compiler.set_stance` has set."""
+    return eval_frame._stance.stance
 
 
 def in_dual_level() -> bool:

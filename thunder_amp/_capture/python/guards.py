@@ -1,5 +1,6 @@
 """Turns each read of a value from outside the function into a line of code that checks it on later calls."""
 
+import ast
 import enum
 import functools
 import itertools
@@ -55,6 +56,7 @@ class Check:
 
     text: str
     about_shape: bool = False
+    now: str | None = None  # code, over the guards' variables, for what is there instead
     error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
 
 
@@ -76,7 +78,7 @@ class Guards:
         self._symbolize = symbolize
         self._sources: dict[int, Source] = {}
         self._conditions: set[str] = set()
-        self._bound_symbols: set[str] = set()
+        self._bound_symbols: dict[str, str] = {}  # how the user would reach each
         self._distinct: dict[str, Source] = {}
 
     def constant(self, value: Any) -> str:
@@ -87,11 +89,11 @@ class Guards:
         self.constants[name] = value
         return name
 
-    def require(self, condition: str, text: str, *, about_shape: bool = False) -> None:
+    def require(self, condition: str, text: str, *, about_shape: bool = False, now: str | None = None) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)
             self.steps.append(GuardStep(condition, True))
-            self.checks.append(Check(text, about_shape))
+            self.checks.append(Check(text, about_shape, now))
 
     def _assign(self, variable: str, code: str) -> None:
         self.steps.append(GuardStep(f"{variable} = {code}", False))
@@ -135,13 +137,16 @@ class Guards:
             and value <= LARGEST_SYMBOL
             and type(symbol := self._symbolize(path, value)) is not int
         ):
-            self.require(f"type({code}) is int", f"{path} is no longer an int")
+            self.require(f"type({code}) is int", f"{path} is no longer an int", now=code)
             self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
             self._bind(Number.of(symbol), code, path)
             return symbol
         if is_literal(value):
             self.require(
-                self._equality(code, value), f"{path} is no longer {value!r:.60}", about_shape=may_vary and kind is int
+                self._equality(code, value),
+                f"{path} is no longer {value!r:.60}",
+                about_shape=may_vary and kind is int,
+                now=code,
             )
         elif issubclass(kind, (type, ModuleType)) or (pin and kind is FunctionType) or _is_builtin(value):
             self.require(f"{code} is {self.constant(value)}", f"{path} was replaced")
@@ -170,7 +175,9 @@ class Guards:
             )
         else:
             self.require(
-                f"type({variable}) is {self.constant(type(value))}", f"{path} is no longer a {type(value).__name__}"
+                f"type({variable}) is {self.constant(type(value))}",
+                f"{path} is no longer a {type(value).__name__}",
+                now=f"type({variable})",
             )
 
     def _equality(self, code: str, value: Any) -> str:
@@ -183,10 +190,14 @@ class Guards:
 
     def _bind(self, size: Any, code: str, path: str) -> None:
         if isinstance(size, Number) and size.symbols == (size.name,) and size.name not in self._bound_symbols:
-            self._bound_symbols.add(size.name)
+            self._bound_symbols[size.name] = path
             self._assign(size.name, code)
         else:
-            self.require(f"{code} == {size}", f"the sizes of {path} changed", about_shape=True)
+            self.require(f"{code} == {size}", f"{path} is no longer {self._named(size)}", about_shape=True, now=code)
+
+    def _named(self, code: Any) -> str:
+        """With the user's names for the symbols."""
+        return re.sub(r"\w+", lambda word: self._bound_symbols.get(word[0], word[0]), str(code))
 
     def item(self, container: Any, key: Any) -> Any:
         """`container[key]` for a dict, or MISSING, without calling a subclass's methods."""
@@ -359,9 +370,14 @@ class Guards:
         """Guard what a trace assumes of a tensor that it computes with."""
         source = self._sources[id(real)]
         variable, path = source.variable, source.path
-        self.require(f"{variable}.dtype is {meta.dtype}", f"the dtype of {path} is no longer {meta.dtype}")
-        self.require(f"{variable}.device == {self.constant(meta.device)}", f"{path} is no longer on {meta.device}")
-        self.require(f"{variable}.requires_grad is {real.requires_grad}", f"requires_grad of {path} changed")
+
+        def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
+            text, code = f"{name} of {path} is no longer {self._named(old)}", f"{variable}.{code}"
+            self.require(f"{code} {test}", text, about_shape=about_shape, now=code)
+
+        fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
+        fact("device", f"== {self.constant(meta.device)}", "the device", meta.device)
+        fact("requires_grad", f"is {real.requires_grad}", "requires_grad", real.requires_grad)
         if real.requires_grad and not isinstance(real, torch.nn.Parameter):
             self.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
         if real.is_complex():
@@ -373,7 +389,7 @@ class Guards:
         ):
             self.require(f"{variable}.is_neg() is {real.is_neg()}", f"whether {path} is negated changed")
         if meta.numbers:
-            self.require(f"{variable}.ndim == {len(meta.shape)}", f"the rank of {path} changed", about_shape=True)
+            fact("ndim", f"== {len(meta.shape)}", "the rank", len(meta.shape), about_shape=True)
             for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
                 for dim, size in enumerate(sizes):
                     if (
@@ -381,13 +397,9 @@ class Guards:
                         and size.symbols == (size.name,)
                         and size.name not in self._bound_symbols
                     ):
-                        self._bind(size, f"{variable}.{method}({dim})", path)
-        self.require(
-            f"{variable}.shape == {meta.shape}",
-            f"the shape of {path} is no longer {list(meta.shape)}",
-            about_shape=True,
-        )
-        self.require(f"{variable}.stride() == {meta.strides}", f"the strides of {path} changed", about_shape=True)
+                        self._bind(size, f"{variable}.{method}({dim})", f"{path}.{method}({dim})")
+        fact("shape", f"== {meta.shape}", "the shape", list(meta.shape), about_shape=True)
+        fact("stride()", f"== {meta.strides}", "the stride", meta.strides, about_shape=True)
 
     def forget_sources(self) -> None:
         for source in self._sources.values():
@@ -399,7 +411,13 @@ class Guards:
         """Add the checks that span several values."""
         if conditions:
             code = re.sub(r"L\['t(\d+)'\]", lambda match: symbols[int(match[1])].name, conditions)
-            self.require(code, f"the sizes no longer satisfy {code:.200}", about_shape=True)
+            whole = ast.parse(code, mode="eval").body
+            is_conjunction = isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And)
+            for part in map(ast.unparse, whole.values if is_conjunction else [whole]):  # type: ignore[attr-defined]
+                names = [name for name in self._bound_symbols if re.search(rf"\b{name}\b", part)]
+                values = ", ".join(f"{self._bound_symbols[name]!r}: {name}" for name in names)
+                text = f"the sizes no longer satisfy {self._named(part):.200}"
+                self.require(part, text, about_shape=True, now=f"{{{values}}}")
         written = [s for s in self._sources.values() if s.journal is not None or s.written]
         written_types = {type(s.value) for s in written if not s.pinned}
         written_attributes = any(s.attributes for s in written)

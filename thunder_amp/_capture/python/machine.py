@@ -82,6 +82,8 @@ class Machine:
         self._last_error, self.failure_site = error, self.site()
         if isinstance(error, GuardOnDataDependentSymNode):
             self.failure = value_needed()
+        elif isinstance(error, RecursionError):  # the interpreter needs more of the stack than the function does
+            self.failure = Abandoned("its calls are nested too deep").error
         elif isinstance(error, Abandoned):
             self.failure = error.error
         elif isinstance(error, UnsupportedError):

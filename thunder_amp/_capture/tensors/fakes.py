@@ -96,17 +96,26 @@ class Fakes:
         if key not in self.symbols:
             source = LocalSource(f"size{len(self.symbols)}")
             symbol = self.shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
-            self.symbols[key] = self.shape_env.create_symintnode(symbol, hint=size, source=source)
-            self._names.taken.add(str(symbol))
+            self._keep(key, symbol, size, source)
         return self.symbols[key]
 
-    def sizes_at(self, path: str, sizes: tuple[int, ...], marked: Collection[int] = ()) -> list[Any]:
-        """`sizes`, with symbols for those that vary. Sizes that have changed in step share a symbol."""
+    def _keep(self, key: Hashable, symbol: Any, example: int, source: LocalSource) -> Any:
+        self.symbols[key] = self.shape_env.create_symintnode(symbol, hint=example, source=source)
+        self._names.taken.add(str(symbol))
+        return self.symbols[key]
+
+    def _varied(self, path: str, sizes: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+        """What the sizes were before, and which have ever changed."""
         before, varied = self._history.get(path, ((), ()))
         if len(before) != len(sizes):
             before, varied = sizes, (False,) * len(sizes)
         varied = tuple(flag or old != new for flag, old, new in zip(varied, before, sizes, strict=True))
         self.sizes[path] = sizes, varied
+        return before, varied
+
+    def sizes_at(self, path: str, sizes: tuple[int, ...], marked: Collection[int] = ()) -> list[Any]:
+        """`sizes`, with symbols for those that vary. Sizes that have changed in step share a symbol."""
+        before, varied = self._varied(path, sizes)
         if self._is_expected_to_vary(path):
             marked = range(len(sizes))
         result = list(sizes)
@@ -114,6 +123,15 @@ class Fakes:
             if dim in marked or varied[dim]:
                 result[dim] = self._symbol((path, dim) if dim in marked else (before[dim], size), size)
         return result
+
+    def argument_at(self, path: str, value: int) -> Any:
+        """An int that is an argument. Unlike a size's symbol, its own stands for 0, 1 and negative numbers too."""
+        (varied,) = self._varied(path, (value,))[1]
+        if not (self._symbolic and (varied or self._is_expected_to_vary(path))):
+            return value
+        source = LocalSource(f"size{len(self.symbols)}")
+        symbol = self.shape_env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        return self._keep(path, symbol, value, source)
 
     def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
         """Each stride as the product of the sizes inside it, where it is that."""

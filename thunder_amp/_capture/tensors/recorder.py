@@ -44,6 +44,10 @@ def _is_cast(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], 
     return same_layout and result.device == args[0].device and result.dtype != args[0].dtype
 
 
+def _layout(fake: torch.Tensor) -> list[Any]:
+    return [*fake.shape, *(fake.stride() if fake.layout is torch.strided else ())]
+
+
 class Outside(Protocol):
     """What the recorder needs to know of the call and its real tensors."""
 
@@ -141,7 +145,7 @@ class Recorder(TorchDispatchMode):
         sources = {storage_of(x): self.name_of(x).name for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         written = written_by(operator, args, kwargs)
         mutates = tuple(self.name_of(x).name for x in written)
-        before = [self.name_of(x).meta for x in written]
+        before = [_layout(x) for x in written]
 
         if operator is aten.as_strided.default and len(args) > 3 and args[3] is not None:
             self.require_no_offset(args[0])
@@ -153,7 +157,8 @@ class Recorder(TorchDispatchMode):
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
             self._values[id(result)] = result, named_args[0]
             return result
-        if any(TensorMeta.of(x) != meta for x, meta in zip(written, before, strict=True)):
+        # Both are named only now, since the op may have taught torch that two symbols are equal.
+        if map_leaves(Number.of, [_layout(x) for x in written]) != map_leaves(Number.of, before):
             self._refuse_reshaped_inputs(operator, written)
         if operator.overloadpacket in _AS_VIEW:
             target, mutates = out_of_place(operator), ()

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.tensors import hooks
+from thunder_amp._capture.tensors import hooks, losses
 from thunder_amp._capture.tensors.host import Host, refusal
 from thunder_amp._errors import UnsupportedError, unguardable, value_needed
 from thunder_amp._ir import map_leaves
@@ -92,6 +92,8 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             return torch.tensor(args[1] >= 1, device=args[0].device)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.symbols:
         return _from_numbers(fn, args, kwargs)
+    if fn is torch.nn.functional.cross_entropy and len(args) == 2:
+        fn = losses.cross_entropy
     if fn is torch.stft and host.recorder.fakes.symbols and _all_float32(*args, *kwargs.values()):
         fn = python_stft  # the C++ one fixes the signal's length; autocast has nothing to cast for either
     if not LINEAR_KEEPS_SYMBOLS and host.recorder.fakes.symbols and _projects_strided_input(fn, args):

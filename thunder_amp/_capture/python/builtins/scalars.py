@@ -30,6 +30,7 @@ class Scalars:
         return {
             min: functools.partial(self._extreme, min, torch.sym_min),
             max: functools.partial(self._extreme, max, torch.sym_max),
+            sum: self._sum,
             round: self._round,
             pow: self._power,
             divmod: self._divmod,
@@ -49,6 +50,12 @@ class Scalars:
             kwargs["key"] = self._machine.callback(kwargs["key"])
         self._guards.escape(args, pin=kwargs.get("key") is None)
         return fn(*args, **kwargs)
+
+    def _sum(self, iterable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        items = self._machine.call(list, iterable)
+        if len(items) > 1 and {type(x) for x in items} & {torch.SymFloat}:  # newer Pythons sum floats more exactly
+            items = concrete(items)
+        return self._machine.natively(sum, (items, *args), kwargs)
 
     def _round(self, number: Any, ndigits: Any = None) -> Any:
         if type(number) is torch.SymInt and ndigits is not None and ndigits < 0:  # a SymInt would ignore them
