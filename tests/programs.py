@@ -1,5 +1,6 @@
 """Random programs for test_random_programs.py: their source, their inputs, and what running one shows."""
 
+import copy
 import dataclasses
 import random
 
@@ -24,17 +25,32 @@ COMPUTATIONS = [
     *("F.dropout({a}, 0.3)", "{a} + torch.rand_like({a})", "{a}.new_zeros({b}.shape)"),
     "{a} * 2 if {b}.dtype == torch.float32 else {a} + 1",
     "{a}.to(({b}.to('meta') @ {b}.to('meta').t()).dtype)",
+    # Small values, on which a formula that cancels shows.
+    *("{a} * 1e-6", "({a} * 1e-6).expm1()", "({a}.tanh() * 1e-5).atanh()", "({a} * 1e-5).erf()", "F.elu({a} * 1e-6)"),
+    # Sizes that change.
+    *("{a}[: len({b}) // 2 + 1]", "{a} * {b}.numel() ** -0.5", "F.pad({a}, (0, len({b}) % 3))"),
+    *("{a}.repeat(len({b}) - 1, 1)", "{a} + torch.arange({a}.shape[-1], device={a}.device)"),
+    # Containers: `memo` and `log` are the caller's, and last from call to call.
+    *("memo.setdefault('first', {a}.detach().sum()) * {b}", "{a} * len(log)", "sum([{a}, {b}, {c}][1:])"),
+    *("{{'p': {a}, 'q': {b}}}.pop('q') * 2", "torch.stack([x * i for i, x in enumerate({a}.unbind(), 1)])"),
+]
+# {z} and {y} are complex numbers made of tensors that exist.
+COMPLEX = [
+    *("{z}.conj().imag * 2", "({z} * {y}.conj()).real", "({z} @ {y}.mH).imag", "{z}.conj().imag", "{z}.abs()"),
+    *("torch.view_as_real({z} * 1j)[..., 0]", "torch.fft.fft({z}).conj().imag + 1", "(-{z}.conj()).exp().real"),
 ]
 VIEWS = [
     *("{a}.t()", "{a}[0]", "{a}[:, 1]", "{a}[1:]", "{a}[..., ::2]", "{a}.view(-1, 4)", "{a}.reshape(4, -1)"),
     *("{a}.flatten()", "{a}[None]", "{a}.expand_as({b})", "{a}.chunk(2, -1)[1]", "{a}.diagonal()", "{a}.detach()"),
-    "{a}.view_as({a})",
+    *("{a}.view_as({a})", "{a}.unfold(-1, 2, 2)[..., 0]", "{a}.narrow(0, 1, 2)", "{a}.mT", "{a}.unbind(-1)[-1]"),
+    *("{a}.split(2)[-1]", "{a}.unflatten(-1, (2, 2))", "{a}.movedim(0, -1)", "{a}.squeeze()", "{a}[-2:, None]"),
 ]
 WRITES = [
     *("{a}.mul_(0.5)", "{a} += {b}.clone()", "{a}.add_({b})", "{a}.mul_({b}.tanh())", "{a}.relu_()", "{a}.tanh_()"),
     *("{a}.copy_({b}.clone())", "{a}.zero_()", "{a}[0] = 1.5", "{a}[1:] *= 2", "{a}[0] = {b}[1].clone()"),
     *("{a}.masked_fill_({b} > 0, 0.25)", "{a}.clamp_(-1, 1)", "F.dropout({a}, 0.5, inplace=True)"),
     *("{a}.addcmul_({b}.sin(), {c}.cos())", "{a}.data.mul_(0.5)", "torch.mul({b}, 2, out={a}.view_as({b}))"),
+    *("log.append({a}.detach() * 2)", "memo['last'] = {a}.detach().clone()", "memo['length'] = len({a})"),
 ]
 BLOCKS = [
     *("torch.autocast({device!r}, torch.bfloat16)", "torch.autocast({device!r}, torch.float16)"),
@@ -74,7 +90,7 @@ class Program:
 
     def run(self, jit):
         """For each size: the results, the gradients, the arguments afterwards, and which of them share memory."""
-        scope = {"torch": torch, "F": F, "__name__": "random_program"}
+        scope = {"torch": torch, "F": F, "__name__": "random_program", "memo": {}, "log": []}
         exec(compile(self.source, "<random program>", "exec"), scope)
         program = jit(scope["program"])
         torch.manual_seed(0)
@@ -101,10 +117,12 @@ class Program:
                     "needs grad": [x.requires_grad for x in tensors],
                     "results": [x.detach().clone() for x in results],
                     "arguments": [x.detach().clone() for x in (*arguments, *weights)],
+                    "containers": copy.deepcopy([scope["memo"], scope["log"]]),
                     "sharing": sharing,
                     "grads": gradients(roots, *leaves, *weights) if roots else None,
-                    # Gradients that reach an input from outside the function too are added up in another order.
+                    # Gradients that reach an input or a result from outside too are added up in another order.
                     "same order": not self.has_aliases
+                    and not _feed_each_other(roots)
                     and not any(torch._C._is_alias_of(x, y) for x in roots for y in (*arguments, *weights)),
                     "next random number": torch.rand(()),
                 }
@@ -117,6 +135,16 @@ class Program:
         except (RuntimeError, IndexError, TypeError, ValueError):
             return False
         return True
+
+
+def _feed_each_other(results):
+    edges, waiting = set(), [x.grad_fn for x in results]
+    while waiting:
+        if (node := waiting.pop()) is not None:
+            new = set(node.next_functions) - edges
+            edges |= new
+            waiting += [following for following, _ in new]
+    return any(x.grad_fn is not None and (x.grad_fn, x.output_nr) in edges for x in results)
 
 
 def _inputs(rng):
@@ -144,11 +172,14 @@ def generate(rng: random.Random, length: int, sizes: tuple[int, ...]) -> Program
         # Recent tensors are likelier, which makes long chains.
         holes = {key: rng.choice(names[-3:] if rng.random() < 0.6 else names) for key in "abc"}
         holes |= {"dtype": rng.choice(DTYPES), "device": rng.choice(DEVICES)}
+        holes |= {
+            key: f"torch.complex({holes[re]}.float(), {holes[im]}.float().tanh())" for key, re, im in ("zab", "ybc")
+        }
         indent, lines, made = depth if rng.random() < 0.75 else rng.randint(0, depth), [], []
         if rng.random() < 0.15:
             lines.append(f"{'    ' * indent}with {rng.choice(BLOCKS).format(**holes)}:")
             indent += 1
-        (kind,) = rng.choices([COMPUTATIONS, VIEWS, WRITES], [6, 2, 2.5])
+        (kind,) = rng.choices([COMPUTATIONS, COMPLEX, VIEWS, WRITES], [6, 0.7, 2.5, 2.5])
         statement = rng.choice(kind).format(**holes)
         if kind is not WRITES:
             made = [f"v{len(names)}"]
@@ -161,7 +192,5 @@ def generate(rng: random.Random, length: int, sizes: tuple[int, ...]) -> Program
     results = (names[-1], *(rng.choice(names) for _ in range(rng.randint(0, 3))))
     with_gradient = tuple(rng.random() < (0.7 if index < len(results) else 0.2) for index in range(len(results) + 3))
     shorter = dataclasses.replace(program, results=results, with_gradient=with_gradient)
-    # One autograd node holds what all results need, so the caller may write only into what none of them needs.
-    may_write = dataclasses.replace(program, results=results, caller_writes=True).runs_eagerly()
-    endings = [dataclasses.replace(shorter, caller_writes=may_write and rng.random() < 0.5), shorter, program]
+    endings = [dataclasses.replace(shorter, caller_writes=rng.random() < 0.5), shorter, program]
     return next(ending for ending in endings if ending.runs_eagerly())

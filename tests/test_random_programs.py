@@ -6,14 +6,17 @@ THUNDER_AMP_PROGRAMS=5000 runs that many new programs in place of the few fixed 
 import functools
 import os
 import random
+import warnings
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import thunder_amp
 from tests.helpers import EXACT, ROUNDED, assert_same, eager
 from tests.programs import Program, generate
+from tests.roundings import assert_each_element_is_near
 from thunder_amp._fusion.registry import register
 from thunder_amp.executors.inductor import Inductor
 
@@ -39,12 +42,11 @@ register(GraphBackend(), by_default=False)
 
 def check(program, executor, tolerance=EXACT):
     want = program.run(eager)
-    try:
+    with warnings.catch_warnings():
+        if program.has_aliases:  # the one documented fall-back that these programs can meet
+            warnings.filterwarnings("ignore", ".*shares memory", thunder_amp.FallbackWarning)
         got = program.run(functools.partial(thunder_amp.jit, executors=[executor]))
-    except thunder_amp.UnsupportedError as error:
-        if "shares memory" in str(error) and program.has_aliases:
-            return  # the one documented refusal that these programs can meet
-        raise
+    assert_each_element_is_near(got, want, lambda: program.run(eager))
     for ours, eagers in zip(got, want, strict=True):
         assert_same(ours.pop("grads"), eagers.pop("grads"), tolerance if eagers["same order"] else ROUNDED, "grads")
         assert_same(ours, eagers, tolerance)
@@ -52,7 +54,7 @@ def check(program, executor, tolerance=EXACT):
 
 def programs(count, share=1.0, lengths=(3, 16)):
     def decorate(test):
-        sizes = st.sampled_from([(3,), (3, 5, 6), (4,), (4, 4), (5,)])
+        sizes = st.sampled_from([(3,), (3, 5, 6), (4,), (4, 4), (5,), (4, 7, 2, 9)])
         strategy = st.builds(generate, st.builds(random.Random, st.integers(0, 2**32)), st.integers(*lengths), sizes)
         return settings(
             max_examples=max(count, int(LONG_RUN * share)),
@@ -77,7 +79,7 @@ def test_unfused_and_partitioned(program):
 
 
 @pytest.mark.slow
-@programs(3, share=0.02, lengths=(8, 12))
+@programs(16, share=0.1, lengths=(8, 12))
 def test_fused(program):
     check(program, "inductor", ROUNDED)
 
@@ -88,6 +90,7 @@ def _written(lines, results, argument="leaves[0] * 1", **more):
 
 
 FOUND = {
+    "a padding that changes": _written(("y = F.pad(x0, (0, len(x0) % 3)) + 1",), ("y",)),
     "a detached view of a weight": _written(("v = w[None].detach()",), ("v",), "leaves[0].detach()"),
     "a saved view of a weight that changes": _written(("v = w.t()", "w.data.mul_(0.5)", "y = x0[0] * v"), ("y",)),
     "views of an input that is written into": _written(("v = x0[1:, ::2]", "v[0] = 1.5"), ("v", "x0.detach()")),
@@ -100,3 +103,12 @@ FOUND = {
 @pytest.mark.parametrize("program", FOUND.values(), ids=FOUND)
 def test_programs_that_once_failed(program):
     check_unfused_and_partitioned(program)
+
+
+def test_an_error_in_a_small_element_is_noticed():
+    def run(expm1=torch.expm1):
+        return expm1(torch.tensor([1e-9, 1.0]) * 1)
+
+    assert_each_element_is_near(run(lambda x: x.double().expm1().float()), run(), run)
+    with pytest.raises(AssertionError, match="tensor 0 has \\[0.0\\]"):
+        assert_each_element_is_near(run(lambda x: x.exp() - 1), run(), run)

@@ -1,5 +1,6 @@
 """A region at run time: compiled when it first runs, once for all regions that do the same."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
 from thunder_amp._compiling import compiling
 from thunder_amp._fusion.backend import Backend, Kernel
+from thunder_amp._fusion.sizes import Terms
 from thunder_amp._ir import Number, Op, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.copy_on_write import sparing_marks
+from thunder_amp._torch.dispatch import python_dispatcher
 from thunder_amp._torch.graphs import record_graph
 from thunder_amp._torch.plain import are_plain, in_dual_level, likeness_test
 from thunder_amp._torch.storage import is_out_of_memory
@@ -33,16 +36,26 @@ class Body:
     symbols: Sequence[str]
     outputs: Sequence[Value]
 
-    @property
-    def numbers(self) -> set[Number]:
-        return {x for op in self.ops for x in op.inputs if isinstance(x, Number)}
+    @functools.cached_property
+    def numbers(self) -> list[Number]:
+        """Those that its ops take."""
+        return list(dict.fromkeys(x for op in self.ops for x in op.inputs if isinstance(x, Number)))
+
+    @functools.cached_property
+    def terms(self) -> Terms:
+        return Terms([*(number for x in self.tensors for number in x.meta.numbers), *self.numbers])
 
     def run(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        """Op by op: on fakes to make the graph, and on real tensors when there is no kernel."""
-        values = dict(zip((*(x.name for x in self.tensors), *self.symbols), args, strict=True))
+        """Op by op, when there is no kernel."""
+        count = len(self.tensors)
+        symbols = dict(zip(self.symbols, args[count:], strict=True))
+        return self.apply(args[:count], lambda number: number.evaluate(symbols))
+
+    def apply(self, tensors: Sequence[torch.Tensor], evaluate: Callable[[Number], Any]) -> tuple[torch.Tensor, ...]:
+        values = dict(zip((x.name for x in self.tensors), tensors, strict=True))
 
         def look_up(x: Any) -> Any:
-            return x.evaluate(values) if isinstance(x, Number) else values[x.name] if isinstance(x, Value) else x
+            return evaluate(x) if isinstance(x, Number) else values[x.name] if isinstance(x, Value) else x
 
         for op in self.ops:
             op_args, op_kwargs = map_leaves(look_up, op.operator_arguments)
@@ -50,6 +63,7 @@ class Body:
             values.update({x.name: y for x, y in zip(leaves(op.output), leaves(results), strict=True) if x is not None})
         return tuple(values[x.name] for x in self.outputs)
 
+    @functools.cached_property
     def signature(self) -> str:
         """Equal for regions that differ only in their names, as those of a model's layers do."""
         numbers: dict[str, int] = {}
@@ -61,7 +75,7 @@ class Body:
         return repr(map_leaves(describe, (self.tensors, self.symbols, ops, self.outputs)))
 
 
-# A kernel, with the test of the sizes that it is right for.
+# A kernel, with the test of the terms' values that it is right for.
 _Variant = tuple[Callable[[Sequence[int]], bool], Kernel | None]
 _UNFUSED: _Variant = (lambda sizes: True, None)
 
@@ -131,8 +145,10 @@ class Region:
             if any(size != 1 and a != b for size, a, b in zip(shape, strides, tensor.stride(), strict=False)):
                 usable &= value.meta.dense
                 relaid[index] = strides
-        kernel = self._kernel_for(sizes) if usable else None
+        terms = body.terms.values(symbols)
+        kernel = self._kernel_for(terms) if usable else None
         if kernel is not None:
+            kernel = _with_sizes(kernel, self._count, _passed(terms)) if sizes else kernel
             kernel = sparing_marks(kernel, args[: self._count])
         if len(self._kernels) >= _MOST_REMEMBERED:
             self._kernels.clear()
@@ -144,38 +160,73 @@ class Region:
 
     def _variants(self) -> list[_Variant]:
         on_cpu = self.body.ops[0].tensors[0].meta.device.type == "cpu"
-        return _variants(self.backend, self.body.signature(), _thread_count() if on_cpu else None)
+        return _variants(self.backend, self.body.signature, _thread_count() if on_cpu else None)
 
-    def _kernel_for(self, sizes: Sequence[int]) -> Kernel | None:
+    def _kernel_for(self, terms: Sequence[int]) -> Kernel | None:
         variants = self._variants()
         for fits, kernel in variants:
-            if fits(sizes):
+            if fits(terms):
                 return kernel
         with compiling(f"compiling {self.name}"):
-            if not any(fits(sizes) for fits, _ in variants):  # else another thread was first
-                variants.append(self._compile(sizes))
-        return self._kernel_for(sizes)
+            if not any(fits(terms) for fits, _ in variants):  # else another thread was first
+                variants.append(self._compile(terms))
+        return self._kernel_for(terms)
 
-    def _compile(self, sizes: Sequence[int]) -> _Variant:
-        shape_env = ShapeEnv()
-        symbols: list[Any] = []
-        for name, size in zip(self.body.symbols, sizes, strict=True):
-            source = LocalSource(name)
-            symbol = shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
-            symbols.append(shape_env.create_symintnode(symbol, hint=size, source=source))
-        values = dict(zip(self.body.symbols, symbols, strict=True))
+    def _compile(self, terms: Sequence[int]) -> _Variant:
+        shape_env, kinds = ShapeEnv(), _kinds(terms)
+        symbols = [_symbol(shape_env, f"term{index}", size) for index, size in enumerate(_passed(terms))]
         try:
-            with plain_tensors():
+            # Some of torch's C++ kernels cannot take symbolic sizes; their Python twins can.
+            with plain_tensors(), python_dispatcher() if symbols else contextlib.nullcontext():
                 with FakeTensorMode(shape_env=shape_env, static_shapes=True):
-                    metas = [x.meta for x in self.body.tensors]
-                    inputs = [torch.empty_strided(*m.evaluate(values), dtype=m.dtype, device=m.device) for m in metas]
-                    graph = record_graph(self.body.run, [*inputs, *symbols])
-                kernel = self.backend.compile(graph, [*inputs, *symbols])
+                    graph, inputs = _record(self.body, kinds, symbols)
+                kernel = self.backend.compile(graph, inputs)
         except Exception as error:
             self._warn(error)
             return _UNFUSED
-        condition = shape_env.produce_guards_expression(symbols) if symbols else None
-        return lambda sizes: not condition or shape_env.evaluate_guards_expression(condition, sizes), kernel
+        condition = compile(shape_env.produce_guards_expression(symbols) or "True", "<sizes of a kernel>", "eval")
+
+        def fits(terms: Sequence[int]) -> bool:
+            sizes = {f"t{index}": size for index, size in enumerate(_passed(terms))}
+            return _kinds(terms) == kinds and eval(condition, SYMPY_INTERP, {"L": sizes})
+
+        return fits, kernel
+
+
+# Torch takes a symbol to be at least 2. So -1, 0 and 1 are built into a kernel, and so is the sign of any other term.
+def _kinds(terms: Sequence[int]) -> list[int]:
+    return [max(-2, min(term, 2)) for term in terms]
+
+
+def _passed(terms: Sequence[int]) -> list[int]:
+    return [abs(term) for term in terms if abs(term) >= 2]
+
+
+def _symbol(shape_env: ShapeEnv, name: str, size: int) -> Any:
+    source = LocalSource(name)
+    symbol = shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=size, source=source)
+
+
+def _record(body: Body, kinds: Sequence[int], symbols: Sequence[Any]) -> tuple[torch.fx.GraphModule, list[Any]]:
+    """The body as a graph, and its fake inputs."""
+
+    def evaluator() -> Callable[[Any], Any]:
+        unused = iter(symbols)
+        terms = [next(unused) if kind == 2 else -next(unused) if kind == -2 else kind for kind in kinds]
+        return functools.partial(body.terms.evaluate, terms)
+
+    evaluate, count = evaluator(), len(body.tensors)
+    inputs = [
+        torch.empty_strided([*map(evaluate, m.shape)], [*map(evaluate, m.strides)], dtype=m.dtype, device=m.device)
+        for m in (x.meta for x in body.tensors)
+    ] + list(symbols)
+    # Only arithmetic that is done while the graph is recorded becomes a part of it.
+    return record_graph(lambda *args: body.apply(args[:count], evaluator()), inputs), inputs
+
+
+def _with_sizes(kernel: Kernel, count: int, sizes: Sequence[int]) -> Kernel:
+    return lambda *args: kernel(*args[:count], *sizes)
 
 
 def _after_relaying(kernel: Kernel, strides: dict[int, list[int]]) -> Kernel:

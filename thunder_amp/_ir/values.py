@@ -1,12 +1,14 @@
 """What the names in a trace stand for: tensors, sizes that vary from call to call, and Python objects."""
 
 import ast
+import functools
 import keyword
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -25,6 +27,17 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN_SIZE = 64
 # A kernel works on 64-bit ints and floats. Both hold every int up to this.
 _LARGEST_EXACT_INT = 2**53
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(code: str) -> CodeType:
+    return compile(code, "<a size>", "eval")
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps(code: str) -> list[CodeType]:
+    nodes = ast.walk(ast.parse(code))
+    return [_compiled(ast.unparse(node)) for node in nodes if isinstance(node, (ast.Name, ast.BinOp, ast.Call))]
 
 
 class Handle(Proxy):
@@ -64,12 +77,11 @@ class Number(Proxy):
         return self.example is None and self.symbols == (self.name,)
 
     def evaluate(self, symbols: Mapping[str, Any]) -> Any:
-        return eval(self.name, SIZE_FUNCTIONS, symbols)
+        return eval(_compiled(self.name), SIZE_FUNCTIONS, symbols)
 
     def is_exact_in_kernels(self, symbols: Mapping[str, Any]) -> bool:
         """Whether no step of working it out needs Python's unbounded ints."""
-        steps = [node for node in ast.walk(ast.parse(self.name)) if isinstance(node, (ast.Name, ast.BinOp, ast.Call))]
-        results = [eval(ast.unparse(step), SIZE_FUNCTIONS, symbols) for step in steps]
+        results = [eval(step, SIZE_FUNCTIONS, symbols) for step in _steps(self.name)]
         return all(abs(result) <= _LARGEST_EXACT_INT for result in results if isinstance(result, int))
 
     def type_string(self) -> str:

@@ -1,0 +1,30 @@
+"""Kernels for sizes that change."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import thunder_amp
+from tests.helpers import assert_like_eager
+from thunder_amp.executors.inductor import Inductor
+
+pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
+
+
+def subsampled(x):
+    y = x[:, ::2].cumsum(1)
+    return F.pad(y * ((3 - len(x[0])) // 2), (0, y.shape[1] // 2)).sin() + 1 / len(x[0])
+
+
+def test_a_kernel_gets_rounded_sizes_ready_made(monkeypatch):
+    graphs, stock = [], Inductor.compile
+    monkeypatch.setattr(
+        Inductor, "compile", lambda self, graph, *rest: graphs.append(graph) or stock(self, graph, *rest)
+    )
+
+    def scenario(jit):
+        fn = jit(subsampled)
+        return [fn(torch.randn(2, length)) for length in (9, 10, 11, 24, 33, 12)]
+
+    assert_like_eager(scenario, thunder_amp.jit)
+    assert len(graphs) == 2 and "//" not in graphs[1].code
