@@ -5,7 +5,8 @@ python examples/nemo_asr.py conformer.nemo
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -57,21 +58,31 @@ class Losses(pl.Callback):
         self.values.append(outputs["loss"].item())
 
 
-def train(callbacks: Sequence[pl.Callback], lengths: Sequence[int]) -> tuple[EncDecCTCModel, list[float]]:
+def conformer_ctc(trainer: pl.Trainer) -> EncDecCTCModel:
+    return EncDecCTCModel(OmegaConf.create(CONFIG), trainer=trainer)
+
+
+def train(
+    callbacks: Sequence[pl.Callback],
+    lengths: Sequence[int],
+    make_model: Callable[[pl.Trainer], pl.LightningModule] = conformer_ctc,
+    **settings: Any,
+) -> tuple[pl.LightningModule, list[float]]:
+    """`settings` are the Trainer's, such as `strategy="ddp", devices=2`."""
     torch.manual_seed(0)
     losses = Losses()
     trainer = pl.Trainer(
         precision="bf16-mixed",
         callbacks=[*callbacks, losses],
-        devices=1,
         max_epochs=1,
         limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
+        **{"devices": 1, **settings},
     )
-    model = EncDecCTCModel(OmegaConf.create(CONFIG), trainer=trainer)
+    model = make_model(trainer)
     trainer.fit(model, batches(lengths))
     return model, losses.values
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect import target
 from thunder_amp._inspect.eager import Eager
 from thunder_amp._inspect.preserve import Outside, preserved
 from thunder_amp._jit.compiler import running_eagerly
-from thunder_amp._paths import ModulePaths, named_arguments
+from thunder_amp._paths import ModulePaths, is_sharded, named_arguments
 from thunder_amp._policy import Policy, require_matches
 from thunder_amp._torch import pytree
 from thunder_amp._torch.autograd import run_engine
@@ -76,6 +77,11 @@ class Subject:
         self.plain, self.options = target.plain(model), target.given_options(model)
         self.policy = Policy((self.options or {}).get("policy") or {})
         self.paths = ModulePaths.reached_by(self.plain, args, kwargs)
+        if any(map(is_sharded, self.paths.modules.values())):  # its weights are freed while we would still read them
+            raise UnsupportedError(
+                "This report runs a model several times, which cannot be done under fully_shard. Run it in one "
+                "process, on a model that is not sharded and has the same weights and dtypes."
+            )
         if isinstance(self.plain, torch.nn.Module):
             require_matches(self.policy, self.paths.classes)
         self.outside = Outside()
