@@ -33,7 +33,7 @@ def test_a_process_that_is_forked_during_a_compilation_can_compile():
 def test_torch_compile_runs_in_another_thread_while_a_region_is_recorded(monkeypatch):
     unrelated, x, results = torch.compile(torch.nn.ReLU(), backend="eager"), torch.ones(2), []
     unrelated(x)
-    run = Body.run
+    run = Body.apply
 
     def run_beside_another_thread(*args):
         other = threading.Thread(target=lambda: results.append(unrelated(x).tolist()))
@@ -41,6 +41,6 @@ def test_torch_compile_runs_in_another_thread_while_a_region_is_recorded(monkeyp
         other.join()
         return run(*args)
 
-    monkeypatch.setattr(Body, "run", run_beside_another_thread)
+    monkeypatch.setattr(Body, "apply", run_beside_another_thread)
     thunder_amp.jit(lambda x: x.sin() * 0.1234 + 1)(x)
     assert results == [[1, 1]]

@@ -1,11 +1,12 @@
 """Kernels for sizes that change."""
 
 import pytest
+import thunder
 import torch
 import torch.nn.functional as F
 
 import thunder_amp
-from tests.helpers import assert_like_eager
+from tests.helpers import assert_like_eager, regions
 from thunder_amp.executors.inductor import Inductor
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
@@ -28,3 +29,20 @@ def test_a_kernel_gets_rounded_sizes_ready_made(monkeypatch):
 
     assert_like_eager(scenario, thunder_amp.jit)
     assert len(graphs) == 2 and "//" not in graphs[1].code
+
+
+def test_the_shift_of_relative_attention_stays_outside_the_kernels():
+    made = []
+
+    def shifted(x):
+        heads, length, positions = x.shape
+        x = F.pad(x * 2, (1, 0)).view(heads, -1, length)[:, 1:].view(heads, length, positions)
+        return (x[..., :length] / 3).softmax(-1).view(-1, length) + 1
+
+    def scenario(jit):
+        made.append(jit(shifted))
+        return [made[-1](torch.randn(2, length, 2 * length - 1)) for length in (5, 6, 9)]
+
+    assert_like_eager(scenario, thunder_amp.jit)
+    fused = [op.target for region in regions(thunder.last_traces(made[-1])[-1]) for op in region.subsymbols]
+    assert fused.count(torch.ops.aten.view.default) == 1

@@ -1,5 +1,7 @@
 """Which ops Inductor computes as eager does."""
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ _POINTWISE_NAMES = """
     where masked_fill native_dropout_backward
 """
 POINTWISE = {getattr(aten, name) for name in _POINTWISE_NAMES.split()}
+_RESHAPES = {aten.view, aten.reshape, aten._unsafe_view}
 _LAYER_NORM = {aten.native_layer_norm, aten.native_layer_norm_backward}
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
@@ -48,6 +51,16 @@ def _is_wrong_with_these_numbers(op: OpOverload, args: tuple[Any, ...], kwargs: 
     return op is aten.round.decimals or kwargs.get("rounding_mode") is not None
 
 
+def _regroups(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Whether a view cuts its input's rows at new places, as the shift of relative attention does.
+
+    A kernel would divide for each element, and with sizes that vary it takes minutes to compile.
+    """
+    old, new = ({1, *itertools.accumulate(x.shape, operator.mul)} for x in (before, after))
+    neighbours = map(set, itertools.pairwise(sorted(old | new)))
+    return any(pair & (old - new) and pair & (new - old) for pair in neighbours)
+
+
 def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     from torch._inductor import decomposition, lowering
 
@@ -61,6 +74,8 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return False
     if op.overloadpacket in _LAYER_NORM and args[0].is_cpu and len(dtypes) > 1:
         return False  # the decomposition rounds the statistics to the input's dtype, and torch's kernel does not
+    if op.overloadpacket in _RESHAPES and args[0].is_cpu:
+        return not _regroups(args[0], op(*args, **kwargs))
     if op in PRODUCTS:
         return not kwargs and len(dtypes) == 1 and _is_faster_generated(*args[-2:])
     if op is aten.native_batch_norm.default:  # with its running statistics
