@@ -7,6 +7,7 @@ import functools
 import os
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,30 +15,14 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import thunder_amp
+from tests.backends import GraphBackend
 from tests.helpers import EXACT, ROUNDED, assert_same, eager
 from tests.programs import Program, generate
 from tests.roundings import assert_each_element_is_near
-from thunder_amp._fusion.registry import register
-from thunder_amp.executors.inductor import Inductor
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
 
 LONG_RUN = int(os.environ.get("THUNDER_AMP_PROGRAMS", "0"))
-
-
-class GraphBackend(Inductor):
-    """Takes the regions that Inductor would, and runs their graphs as they are: all of fusion but the slow compiler."""
-
-    name, prefix = "graph", "Graph"
-
-    def unavailable(self, device_type):
-        return None
-
-    def compile(self, graph, inputs):
-        return graph
-
-
-register(GraphBackend(), by_default=False)
 
 
 def check(program, executor, tolerance=EXACT):
@@ -70,12 +55,18 @@ def programs(count, share=1.0, lengths=(3, 16)):
 
 def check_unfused_and_partitioned(program):
     check(program, "torch")
-    check(program, "graph")
+    check(program, GraphBackend.name)
 
 
 @programs(40)
 def test_unfused_and_partitioned(program):
     check_unfused_and_partitioned(program)
+
+
+@programs(20)
+def test_with_every_tensor_in_the_pool_of_buffers(program):
+    with mock.patch("thunder_amp._buffers.LEAST_BYTES", 1), mock.patch("thunder_amp._buffers.pool.LEAST_BYTES", 1):
+        check(program, GraphBackend.name)
 
 
 @pytest.mark.slow

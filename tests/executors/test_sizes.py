@@ -37,7 +37,7 @@ def test_the_shift_of_relative_attention_stays_outside_the_kernels():
     def shifted(x):
         heads, length, positions = x.shape
         x = F.pad(x * 2, (1, 0)).view(heads, -1, length)[:, 1:].view(heads, length, positions)
-        return (x[..., :length] / 3).softmax(-1).view(-1, length) + 1
+        return (x[..., :length] / 3).softmax(-1)
 
     def scenario(jit):
         made.append(jit(shifted))
@@ -45,4 +45,4 @@ def test_the_shift_of_relative_attention_stays_outside_the_kernels():
 
     assert_like_eager(scenario, thunder_amp.jit)
     fused = [op.target for region in regions(thunder.last_traces(made[-1])[-1]) for op in region.subsymbols]
-    assert fused.count(torch.ops.aten.view.default) == 1
+    assert torch.ops.aten._softmax.default in fused and torch.ops.aten.view.default not in fused

@@ -188,7 +188,5 @@ def test_the_debug_transform_sees_each_lines_result():
         dtypes[line.sym.name] = getattr(output, "dtype", None)
         return ""
 
-    compiled = debug_execution_trace(thunder.jit(Affine()), post_callback=note)
-    with torch.autocast("cpu"):
-        compiled(torch.randn(8, 8, dtype=torch.bfloat16))
-    assert dtypes["addmm"] is torch.bfloat16
+    assert_like_eager(step, lambda model: debug_execution_trace(thunder.jit(model), post_callback=note), ROUNDED)
+    assert dtypes["addmm"] is dtypes["mm"] is torch.bfloat16
