@@ -1,5 +1,6 @@
 """The weights' gradients reach autograd bucket by bucket, while the backward is still running."""
 
+import functools
 import weakref
 
 import pytest
@@ -108,3 +109,18 @@ def test_cutting_adds_no_kernel(monkeypatch):
         results.append(gradients(y, *model.parameters()))
     assert counts[0][0] > counts[1][0] == 1 and counts[0][1] == counts[1][1]
     assert_same(*results, ROUNDED)
+
+
+def test_a_weight_gets_its_gradient_only_after_its_last_use():
+    def scenario(jit):
+        weights = [(torch.randn(512, 512) / 20).requires_grad_() for _ in range(9)]
+
+        def update(weight):
+            weight.detach().sub_(weight.grad)
+
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(update)
+        jit(lambda x: functools.reduce(torch.mm, weights, x))(torch.randn(4, 512)).square().mean().backward()
+        return weights
+
+    assert_like_eager(scenario)

@@ -1,6 +1,6 @@
 """Capture: run a function once on fake tensors, and get its traces, its guards and the code that ends a call."""
 
-from thunder_amp._capture.backward import Flow, flat
+from thunder_amp._capture.backward import Dependence, flat
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graph
 from thunder_amp._capture.python.guards import Check, GuardStep
@@ -18,7 +18,7 @@ __all__ = [
     "Capture",
     "Check",
     "Failure",
-    "Flow",
+    "Dependence",
     "FunctionStep",
     "Graph",
     "GuardStep",

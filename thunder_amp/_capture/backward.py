@@ -21,7 +21,7 @@ aten = torch.ops.aten
 Grads = Sequence[torch.Tensor | None]
 
 
-class Flow:
+class Dependence:
     """Which of some source values each value depends on, through ops' results and their writes in place."""
 
     def __init__(self, sources: Iterable[str]) -> None:
@@ -137,10 +137,10 @@ class Backward:
     def _require_all_or_none(self, cotangents: list[torch.Tensor]) -> None:
         """A backward that can tell None from zeros was traced with one set of gradients, and must always get that."""
         name_of = self._recorder.name_of
-        flow = Flow(name_of(cotangent).name for cotangent in cotangents)
+        dependence = Dependence(name_of(cotangent).name for cotangent in cotangents)
         for op in flat(self._recorder.ops if self._may_see_none else ()):
-            flow.follow(op)
-        if any(len({flow.of(name_of(grad).name) for grad in grads}) > 1 for grads in self._may_see_none):
+            dependence.follow(op)
+        if any(len({dependence.of(name_of(grad).name) for grad in grads}) > 1 for grads in self._may_see_none):
             raise UnsupportedError(
                 "A custom Function with set_materialize_grads(False) has results that lead to different outputs."
             )
@@ -150,16 +150,16 @@ class Backward:
         recorder = self._recorder
         with no_function_modes():
             causes = {recorder.name_of(cause).name for cause in self.causes}
-            flow = Flow(causes)
+            dependence = Dependence(causes)
             for op in flat(recorder.ops[self._first_op :]):
-                flow.follow(op)
+                dependence.follow(op)
             marked = list(results)
             for index, (result, (earlier, _)) in enumerate(zip(results, node.next_functions, strict=True)):  # type: ignore[assignment]
                 if result is None:
                     self._inherited[earlier] += self.causes
                     continue
                 value = recorder.name_of(result)
-                shown = flow.of(value.name)
+                shown = dependence.of(value.name)
                 if shown != causes and (isinstance(node, BackwardCFunction) or not shown):
                     marked[index] = self._mark(result, value)
         return tuple(marked)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_amp._autograd.plan import Planner
-from thunder_amp._autograd.replay import Replay
+from thunder_amp._autograd.replay.graph import Replay
+from thunder_amp._autograd.replay.plan import Planner
 from thunder_amp._capture import Capture, RandomState, flat, get_random_state
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Trace, Value

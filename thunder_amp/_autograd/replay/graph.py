@@ -5,14 +5,15 @@ Torch's own formulas then give derivatives of any order, in the forward's dtypes
 
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import BackwardHook
 
-from thunder_amp._autograd.plan import Plan, Way, opaque_call_of, operator_of
+from thunder_amp._autograd.replay.plan import Plan, Way, opaque_call_of, operator_of
+from thunder_amp._autograd.replay.shims import Attach, Hooks, LaterHooks, Supplying, replaced, with_backward
 from thunder_amp._capture import (
     Capture,
     FunctionStep,
@@ -26,68 +27,11 @@ from thunder_amp._capture import (
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value, leaves, map_leaves
 from thunder_amp._torch.autograd import run_engine
-from thunder_amp._torch.dispatch import TorchDispatchMode, no_autocast
+from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.pytree import tree_leaves, tree_map
 from thunder_amp._torch.storage import strided_zeros
 
 Tensor = torch.Tensor
-Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
-
-
-class _Attach(torch.autograd.Function):
-    """The values of one tensor with the history of another."""
-
-    @staticmethod
-    def forward(ctx: Any, history: Tensor, values: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return values[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return grad, None
-
-
-def _with_backward(backward: Callable[..., Any]) -> Any:
-    """A Function with a user's backward. Its forward is done: `prepare` fills the context and gives the results."""
-
-    class Replayed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            return Replayed.prepare(ctx)
-
-        prepare: Callable[[Any], Any]
-
-    Replayed.backward = staticmethod(backward)  # type: ignore[method-assign]
-    return Replayed
-
-
-class _Supplying(TorchDispatchMode):
-    """Below autograd, answers one operator's call without running it."""
-
-    def __init__(self, operator: Any, results: Callable[[], Any]) -> None:
-        super().__init__()
-        self._operator, self._results = operator, results
-        self.copies: list[Tensor] = []  # that autograd made of an argument that is overwritten
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if operator is self._operator:
-            return self._results()
-        result = operator(*args, **(kwargs or {}))
-        if operator is torch.ops.aten.clone.default:
-            self.copies.append(result)
-        return result
-
-
-class _LaterHooks:
-    paused = False  # while the gradients are asked for that the real nodes hand on, and so show to the hooks
-
-    def run(self, hooks: Hooks, index: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
-        if self.paused or (gradient := grads[index]) is None:
-            return None
-        for hook in list(hooks.values()):
-            changed = hook(gradient)
-            gradient = gradient if changed is None else changed
-        return _replace(index, gradient, grads)
 
 
 class Replay:
@@ -111,7 +55,7 @@ class Replay:
         self._copies: list[Tensor] = []
         self._roots: dict[int, GradientEdge] = {}
         self._targets: dict[int, list[GradientEdge]] = {}
-        self._hooks = _LaterHooks()
+        self._hooks = LaterHooks()
 
     def run(self, inputs: Mapping[int, Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
         """`inputs` has, by place, tensors with the histories of the call's inputs."""
@@ -123,7 +67,7 @@ class Replay:
                 if isinstance(x, Value):
                     tensor = self._values[x.name] = self._saved_or_blank(x)
                     if x.requires_grad:
-                        tensor = self._values[x.name] = _Attach.apply(inputs[index], [tensor])
+                        tensor = self._values[x.name] = Attach.apply(inputs[index], [tensor])
                         self._targets[index] = [get_gradient_edge(tensor)]
             for step in script.steps:
                 if isinstance(step, FunctionStep):
@@ -154,7 +98,7 @@ class Replay:
         wanted = [(target, edge) for target in targets for edge in self._targets.get(target, ())]
         if not roots or not wanted:
             return {}
-        hooks = [edge.node.register_prehook(functools.partial(_replace, edge.output_nr, x)) for edge, x in roots]
+        hooks = [edge.node.register_prehook(functools.partial(replaced, edge.output_nr, x)) for edge, x in roots]
         self._hooks.paused = True
         try:
             with no_autocast():
@@ -194,7 +138,7 @@ class Replay:
         # What follows an output starts from the real one, so that later backwards pass through it as well.
         if link.output not in self._stand_ins:
             with torch.enable_grad():
-                self._stand_ins[link.output] = _Attach.apply(self._real_outputs[link.output], [tensor])
+                self._stand_ins[link.output] = Attach.apply(self._real_outputs[link.output], [tensor])
         return self._stand_ins[link.output]
 
     def _run_op(self, step: OpStep) -> None:
@@ -225,7 +169,7 @@ class Replay:
             elif (operator := operator_of(op)) is None:
                 results = self._supply(op, given)
             else:
-                with _Supplying(operator, functools.partial(self._supply, op, given)) as mode:
+                with Supplying(operator, functools.partial(self._supply, op, given)) as mode:
                     results = operator(*args, **kwargs)
                 self._copies += mode.copies if op in self._plan.blind else []
         for x, result in zip(leaves(op.output), leaves(results), strict=False):
@@ -301,12 +245,8 @@ class Replay:
             for index, state in step.closure.items():
                 cells[index] = types.CellType(self._fill(state))
             backward = types.FunctionType(backward.__code__, backward.__globals__, closure=tuple(cells))
-        function = _with_backward(backward)
+        function = with_backward(backward)
         function.prepare = prepare
         function.apply(*inputs)
         del function.prepare
         return results
-
-
-def _replace(index: int, gradient: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return (*grads[:index], gradient, *grads[index + 1 :])

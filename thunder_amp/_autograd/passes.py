@@ -1,0 +1,144 @@
+"""One run of autograd's engine through the nodes of one call."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
+from thunder_amp._autograd.replay import Held, Replay
+from thunder_amp._autograd.runner import Present, Runner
+from thunder_amp._torch.autograd import (
+    HOOKS_OF_TENSOR,
+    at_end_of_backward,
+    backward_id,
+    is_batched_or_dual,
+    is_wanted,
+    keeps_graph,
+)
+from thunder_amp._torch.dispatch import no_autocast
+
+Tensor = torch.Tensor
+
+
+class CompiledPass:
+    """Autograd carries only the gradients of inputs and outputs. What else passes between pieces waits here.
+
+    So it is freed at its last use, whereas autograd holds a node's arguments until the node returns.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._readers = graph.readers
+        self._waiting: dict[str, list[Any]] = {}  # each value, and how many pieces have yet to take it
+        self._ran: dict[Runner, Present] = {}
+        graph.last_ran = self._ran
+
+    def _send(self, name: str, value: Any) -> None:
+        if value is not None and name in self._readers:
+            self._waiting[name] = [value, self._readers[name]]
+
+    def _receive(self, name: str) -> Any:
+        if (entry := self._waiting.get(name)) is None:
+            return None
+        entry[1] -= 1
+        if not entry[1]:
+            del self._waiting[name]
+        return entry[0]
+
+    def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
+        node: Node = ctx.node
+        if cotangent is not None:
+            self._send(node.cotangent, node.lay_out(cotangent))
+        tensors, objects = saved_by_node(ctx)
+        if not keeps_graph():
+            ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
+            ctx.held = None
+            ctx.objects = [] if node.holds_memory else objects
+        if self._waiting.keys().isdisjoint(node.piece.received) or not (node.piece.ops or node.piece.targets):
+            return ()
+        gradients: Sequence[Tensor | None] = ()
+        for runner in node.runners:
+            inputs = tensors[: len(runner.tensors)] + objects[: len(runner.objects)]
+            tensors, objects = tensors[len(runner.tensors) :], objects[len(runner.objects) :]
+            if runner not in self._ran:
+                gradients = self._run_piece(runner, inputs, ctx.call.late)
+        return gradients
+
+    def _run_piece(self, runner: Runner, inputs: list[Any], late: list[Any]) -> Sequence[Tensor | None]:
+        piece = runner.piece
+        present = self._ran[runner] = tuple([name in self._waiting for name in piece.received])
+        inputs += [late[index] for index in piece.late]
+        inputs += map(self._receive, piece.received)
+        with no_autocast():
+            results: Sequence[Any] = runner.finished(present)[1](inputs)
+        for name, value in zip(piece.sent, results[len(piece.targets) :], strict=True):
+            self._send(name, value)
+        return results[: len(piece.targets)]
+
+
+class ReplayPass:
+    """A pass whose gradients must have a history, or that kernels cannot read: a replay of the forward serves it."""
+
+    def __init__(self, call: Call) -> None:
+        self._graph = call.graph
+        self._cotangents: dict[int, Tensor] = {}
+        self._gradients: dict[frozenset[int], dict[int, Tensor | None]] = {}
+        self._errors: dict[Node, RuntimeError] = {}
+        self._wanted: set[int] = set()
+        self._replay = self._build(call)
+
+    def _build(self, call: Call) -> Replay:
+        saved: dict[int, Any] = {}
+        held: Held | None = None
+        for ctx in filter(None, (ref() for ref in call.nodes)):
+            try:
+                tensors, objects = saved_by_node(ctx)
+            except RuntimeError as error:  # which matters only if this backward gets there
+                self._errors[ctx.node] = error
+                continue
+            saved.update(zip((*ctx.node.tensors, *ctx.node.objects), (*tensors, *objects), strict=True))
+            held = held or ctx.held
+            edges = zip(ctx.node.piece.targets, ctx.next_functions, strict=False)
+            self._wanted.update(target for target, (earlier, _) in edges if is_wanted(earlier))
+        if held is None:
+            raise next(iter(self._errors.values()), RuntimeError("Trying to backward through the graph a second time."))
+        outputs = {index: x for index, ref in call.outputs.items() if (x := ref()) is not None}
+        # The caller may have written into one since.
+        outputs = {index: x for index, x in outputs.items() if x.is_leaf or getattr(x.grad_fn, "call", None) is call}
+        replay = self._graph.sources.replay(held, saved, outputs, call.late)
+        hooks = {index: getattr(x, HOOKS_OF_TENSOR) for index, x in outputs.items()}
+        for index, found in (hooks | {index: ref() for index, ref in call.hooks.items()}).items():
+            if found:
+                replay.add_hooks(index, found)
+        return replay
+
+    def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
+        piece = ctx.node.piece
+        if ctx.node in self._errors:
+            raise self._errors[ctx.node]
+        if cotangent is not None:
+            self._cotangents[piece.node_of] = cotangent
+        if self._wanted.isdisjoint(piece.targets):
+            return ()
+        if piece.outputs not in self._gradients:  # for all the buckets at once
+            alike = [node.piece for node in self._graph.nodes if node.piece.outputs == piece.outputs]
+            targets = [target for other in alike for target in other.targets if target in self._wanted]
+            cotangents = {index: x for index, x in self._cotangents.items() if index in piece.outputs}
+            self._gradients[piece.outputs] = self._replay.gradients(cotangents, targets)
+        return [self._gradients[piece.outputs].pop(target, None) for target in piece.targets]
+
+
+def pass_of(call: Call, cotangent: Tensor | None) -> CompiledPass | ReplayPass:
+    """The pass of the running backward. It starts at the first node that the engine reaches."""
+    found: CompiledPass | ReplayPass | None = call.passes.get(backward_id())
+    if found is not None:
+        return found
+    for lookup, weights in call.weights:
+        lookup.before_backward(weights)
+    needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
+    started = ReplayPass(call) if needs_replay else CompiledPass(call.graph)
+    if len(call.graph.nodes) > 1:
+        call.passes[backward_id()] = started
+        at_end_of_backward(functools.partial(call.passes.__delitem__, backward_id()))
+    return started
