@@ -2,7 +2,7 @@
 
     python benchmarks/autograd.py [--no-fusion]
 
-Peaks count the bytes that torch's CPU allocator held during a step, on top of the weights and the optimizer's state.
+Peaks are counted as in memory.py.
 """
 
 import argparse
@@ -13,13 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from memory import MIB, STEPS, peaks
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import thunder_amp
 from thunder_amp._autograd import buckets
 
-MIB = 1 << 20
 Wrap = Callable[[nn.Module], Any]
 
 
@@ -65,18 +64,6 @@ def penalty_step(wrap: Wrap) -> Callable[[], None]:
     return step
 
 
-def peak(step: Callable[[], None]) -> float:
-    thunder_amp.clear_cache()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-    held = highest = 0
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == "[memory]":
-            held += event.nbytes()
-            highest = max(highest, held)
-    return highest / MIB
-
-
 def compare(title: str, steps: dict[str, Callable[[], None]]) -> None:
     """The steps take turns, so that a busy machine slows them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
@@ -87,7 +74,7 @@ def compare(title: str, steps: dict[str, Callable[[], None]]) -> None:
             times[name].append(time.perf_counter() - start)
     for name, step in steps.items():
         ratio = statistics.median(times[name]) / statistics.median(times["eager"])
-        print(f"| {title} | {name} | {peak(step):.1f} | {ratio:.2f} |", flush=True)
+        print(f"| {title} | {name} | {peaks(step, STEPS)[-1] / MIB:.1f} | {ratio:.2f} |", flush=True)
 
 
 def warmed(step: Callable[[], None]) -> Callable[[], None]:
