@@ -8,7 +8,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
-from thunder_amp._cpu import kernels
+from thunder_amp._cpu import kernels, small_batch
 from thunder_amp._torch import onednn
 from thunder_amp.executors.inductor import _support
 
@@ -88,6 +88,7 @@ def test_reused_weights_are_packed(monkeypatch):
         return linear(x.to(dtype), weight, bias.to(dtype)).bfloat16()
 
     monkeypatch.setattr(kernels, "has_native_products", lambda dtype: True)
+    monkeypatch.setattr(small_batch, "suits", lambda batch, weight: False)
     monkeypatch.setattr(onednn, "pack_matrix", lambda weight: reorder(weight.to(dtype)))
     monkeypatch.setattr(onednn, "linear", multiply)
     assert_like_eager(decode([]), thunder_amp.jit, 2 * ONE_ROUNDING)
@@ -116,6 +117,22 @@ def test_small_batches_take_their_casts_into_the_products(rows, bias):
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
     traces = f"{thunder.last_traces(made[-1])[-1]}{thunder.last_backward_traces(made[-1])[-1]}"
     assert ("casting_linear" in traces and "widened_weight_gradient" in traces) == onednn.has_bfloat16_vectors_only()
+
+
+@pytest.mark.parametrize("inputs", [250, 251])
+def test_inference_with_any_number_of_rows_shares_one_copy_of_each_weight(inputs):
+    def scenario(jit):
+        thunder_amp.clear_cache()
+        model, bias = nn.Sequential(nn.Linear(inputs, 270, bias=False), Conv1D(270, 261)), torch.randn(270, 2)
+        strided = jit(lambda x: nn.functional.linear(x, model[0].weight, bias.bfloat16()[:, 0]))
+        compiled, batches = jit(model), [torch.randn(rows, inputs) for rows in (1, 2, 3, 4, 7, 17, 64, 65, 300, 1)]
+        with torch.no_grad(), torch.autocast("cpu"):
+            results = [(compiled(x), strided(x)) for x in batches]
+        # Without the instructions, a generated loop wants one of the two weights in both layouts.
+        assert thunder_amp.cache_info().entries <= (3 if kernels.has_native_products(torch.bfloat16) else 4)
+        return results
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
 
 
 def test_a_tall_transposed_product_in_blocks():

@@ -57,6 +57,7 @@ class Pool:
         self._numbers = itertools.count()
         self._events: list[placement.Event] = []
         self._first_recorded = 0
+        self._is_used = False
         self._overflowed = False
         self._is_first_guess = False  # a first step also holds its weights' copies for longer than later ones
         self._work_alive = self._work_at_last_call = 0
@@ -74,7 +75,7 @@ class Pool:
 
     def flat(self, count: int, dtype: torch.dtype, use: Use | None) -> Tensor:
         """A vector with a storage of its own."""
-        use = use or self.current.use
+        use, self._is_used = use or self.current.use, True
         # Rather than wait for another thread, or for this one inside a finalizer, do without.
         if not self._lock.acquire(blocking=False):
             return torch.empty(count, dtype=dtype, device="cpu")
@@ -117,7 +118,7 @@ class Pool:
             self._events.append(event)
 
     def begin_call(self) -> None:
-        if not self._lock.acquire(blocking=False):
+        if not self._is_used or not self._lock.acquire(blocking=False):
             return
         try:
             self._collect()

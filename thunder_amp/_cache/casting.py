@@ -44,8 +44,8 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container
 
 
 def _fits_the_pool(source: Tensor, dtype: torch.dtype) -> bool:
-    is_plain = source.is_cpu and type(source) is Tensor and source.layout is torch.strided
-    return is_plain and source.numel() * dtype.itemsize >= _buffers.LEAST_BYTES
+    is_large = source.numel() * dtype.itemsize >= _buffers.LEAST_BYTES
+    return is_large and source.is_cpu and type(source) is Tensor and source.layout is torch.strided
 
 
 def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:

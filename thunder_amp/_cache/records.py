@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .contents import Unchanged
-from .request import Layout
+from .request import Layout, Request
 
 Geometry = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
 Form = tuple[torch.dtype, Layout | None]
@@ -65,6 +65,13 @@ class WeightEntry:
     used_after_backward: bool = False
     expendable: bool = False
     used_again: bool = False  # this value, at any time
+
+    def form_for(self, request: Request) -> Form:
+        family = request.layout and request.layout.family
+        kin = (
+            form for form in self.copies if family and form[0] is request.dtype and form[1] and form[1].family == family
+        )
+        return next(kin, (request.dtype, request.layout))
 
 
 @dataclass(eq=False, slots=True)

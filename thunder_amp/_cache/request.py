@@ -25,6 +25,7 @@ class Layout:
 
     name: str
     arrange: Callable[[Tensor], Tensor] = field(compare=False, repr=False)
+    family: str | None = None  # whoever asks for one layout of a family can use any, so a weight is kept in just one
 
 
 @dataclass(frozen=True)

@@ -215,7 +215,7 @@ class Store:
 
     def _reuse(self, entry: WeightEntry, weight: Tensor, request: Request, lifetime: Lifetime) -> Tensor | None:
         """A kept copy if there is one. Having been reused, it gets its layout and a shortcut."""
-        form, plain = (request.dtype, request.layout), (request.dtype, None)
+        form, plain = entry.form_for(request), (request.dtype, None)
         copy = entry.copies.get(form) or entry.copies.get(plain)
         if copy is None:
             return None
@@ -225,7 +225,8 @@ class Store:
                 if weight.is_cuda:
                     streams.adopt(copy)
                 with ordinary_tensors():
-                    copy = streams.new_copy(request.layout.arrange(copy.tensor), copy.nbytes)
+                    arranged = request.layout.arrange(copy.tensor)
+                copy = streams.new_copy(arranged, copy.nbytes if replaces or arranged is not copy.tensor else 0)
                 if replaces:
                     self._revoke_shortcuts(entry)
                     BUDGET.copies -= entry.copies.pop(plain).nbytes
@@ -236,7 +237,7 @@ class Store:
             test: contents.Unchanged | None = streams.adopt(copy)
         else:
             test = entry.sample if record.marked or lifetime == "always" else entry.whole
-        table, key = (*form, lifetime), id(weight)
+        table, key = (request.dtype, request.layout, lifetime), id(weight)
         entry.shortcuts.add((table, key))
         self.shortcuts[table][key] = (
             copy.tensor,

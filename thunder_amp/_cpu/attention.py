@@ -112,6 +112,8 @@ def _suits(op: Op, q: Value, k: Value, v: Value) -> bool:
         return False
     if features % _LANES or (k.meta.shape[0], k.meta.shape[3]) != (batches, features) or heads % k.meta.shape[1]:
         return False
+    if not k.meta.numbers and not q.meta.numbers and q.meta.example_shape[2] * k.meta.example_shape[2] < _LEAST_SCORES:
+        return False
     mask = op.kwargs.get("attn_mask")
     if mask is not None and (
         mask.meta.shape[-1] != k.meta.shape[2] or mask.meta.dtype not in (torch.bfloat16, torch.float32)

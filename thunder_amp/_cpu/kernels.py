@@ -71,17 +71,13 @@ def tall_mm(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    """`weight` is the cache's copy: plain when it is new, and packed once it has been reused."""
-    if weight.is_mkldnn:
-        return onednn.linear(x, weight, bias)
-    return torch.nn.functional.linear(x, weight if transposed else weight.t(), bias)
-
-
 # By whether the product takes the weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.
 PACKED = {
-    True: Layout("packed", lambda weight: onednn.pack_matrix(weight)),
-    False: Layout("transposed and packed", lambda weight: onednn.pack_matrix(weight.t())),
+    True: Layout("packed", lambda weight: onednn.pack_matrix(weight), family="transposed"),
+    False: Layout("transposed and packed", lambda weight: onednn.pack_matrix(weight.t()), family="as it is"),
 }
 # The elements that one output sums lie side by side.
-COLUMN_MAJOR = Layout("column-major", lambda weight: weight.t().contiguous().t())
+BY_OUTPUT = {
+    True: Layout("row-major", Tensor.contiguous, family="transposed"),
+    False: Layout("column-major", lambda weight: weight.t().contiguous().t(), family="as it is"),
+}

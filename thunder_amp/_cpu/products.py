@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from thunder_amp._cache import CachedCasts, Layout
-from thunder_amp._cpu import kernels
+from thunder_amp._cpu import kernels, small_batch
 from thunder_amp._cpu.batched import is_small_batch, small_bmm
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
+from thunder_amp._torch import onednn
 from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
 
 # With products of so many multiplications, a kernel more in the backward is little beside them.
 _LONG_WORK = 1 << 28
+_CACHE_BYTES = 16 << 20
 _WIDENED: dict[Any, Callable[..., torch.Tensor]] = {
     aten.mm.default: kernels.widened_mm,
     aten.addmm.default: kernels.widened_addmm,
@@ -66,6 +68,13 @@ def choose_products(trace: Trace, context: Context) -> Trace:
     return trace.derive("Choice of CPU kernels", replaced(trace, changed)) if changed else trace
 
 
+def cached_linear(x: torch.Tensor, copy: torch.Tensor, bias: torch.Tensor | None, transposed: bool) -> torch.Tensor:
+    """`copy` is the cache's: plain when it is new, and rearranged once it has been reused."""
+    if copy.is_mkldnn:
+        return onednn.linear(x, copy, bias)
+    return small_batch.linear(x, copy if transposed else copy.t(), bias)
+
+
 def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
     """The products whose second operand is `copy`, and whether they transpose it; None if it has other uses."""
     users = flow.readers(copy)
@@ -90,6 +99,8 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
         return pair
     trace = pair.forward
     flow = Flow(trace)
+    copies = [copy for op in trace.ops if isinstance(op.target, CachedCasts) for copy in op.output]
+    fit_the_cache = sum(copy.meta.nbytes for copy in copies) <= _CACHE_BYTES
     changed: dict[Op, Op] = {}
     renames: dict[str, Value] = {}
 
@@ -100,12 +111,17 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
         if kernels.has_native_products(copy.meta.dtype):
             for op in products:
                 args = op.args[-2], copy, op.args[0] if len(op.args) == 3 else None, transposed
-                changed[op] = Op.call(kernels.packed_linear, args, op.output, site=op.site)
-            return kernels.PACKED[transposed]
+                changed[op] = Op.call(cached_linear, args, op.output, site=op.site)
+            # Our kernel is the quicker to start. oneDNN's is the better at reading memory while it multiplies.
+            is_small = all(
+                small_batch.suits(op.args[-2], copy) and (fit_the_cache or op.output.meta.example_shape[0] <= 2)
+                for op in products
+            )
+            return (kernels.BY_OUTPUT if is_small else kernels.PACKED)[transposed]
         if transposed or copy.meta.strides[0] == 1:
             return None
         renames[copy.name] = Value(copy.name, replace(copy.meta, strides=(1, copy.meta.shape[0])))
-        return kernels.COLUMN_MAJOR
+        return kernels.BY_OUTPUT[False]
 
     for op in trace.ops:
         if isinstance(op.target, CachedCasts) and any(layouts := [choose(copy) for copy in op.output]):

@@ -1,10 +1,12 @@
-"""Training on a batch of few rows, where casting a weight and its gradient takes as long as multiplying by it.
+"""Linear layers on a batch of few rows, with AVX-512 BF16.
 
-With AVX-512 BF16 each product takes its cast along.
+In decoding, a library's call takes as long as its product. In training, so do the casts of a weight and of its
+gradient, and each product takes its cast along.
 """
 
 import ctypes
 import functools
+import struct
 from dataclasses import replace
 
 import torch
@@ -20,36 +22,63 @@ from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
 
-_MOST_ROWS, _LANES = 64, 16  # as in small_batch.cpp
+_MOST_ROWS = 64  # as in small_batch.cpp
+_LINEAR = struct.Struct("9q")  # its `Linear`
 _LEAST_ELEMENTS = 1 << 16
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
+    if not onednn.has_bfloat16_vectors_only():
+        return None
     if (library := native.library("small_batch", *native.AVX512_BF16)) is not None:
-        library.linear.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 4
-        library.weight_gradient.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 4
+        library.weight_gradient.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4
     return library
 
 
 def _usable(*matrices: Tensor) -> ctypes.CDLL | None:
     """The first matrix has a row for each of the batch."""
-    suit = 0 < matrices[0].shape[0] <= _MOST_ROWS and all(map(Tensor.is_contiguous, matrices)) and are_plain(matrices)
+    suit = 0 < matrices[0].shape[0] <= _MOST_ROWS and matrices[0].dtype is torch.bfloat16
+    suit = suit and all(map(Tensor.is_contiguous, matrices)) and are_plain(matrices)
     return _library() if suit else None
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _linear(x: Tensor, weight: Tensor | None, copy: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    """By our kernel, if it suits."""
+    given = [tensor for tensor in (x, weight, copy, bias) if tensor is not None]
+    if (library := _usable(*given)) is None:
+        return None
+    (rows, inputs), outputs = x.shape, given[1].shape[0]
+    if inputs % 2:
+        return None
+    out = x.new_empty(rows, outputs)
+    library.linear(
+        _LINEAR.pack(rows, inputs, outputs, torch.get_num_threads(), *map(_address, (x, weight, copy, bias, out)))
+    )
+    return out
+
+
+def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ copy.T + bias`, for any number of rows and on any CPU."""
+    if (out := _linear(x, None, copy, bias)) is not None:
+        return out
+    out = _buffers.empty((x.shape[0], copy.shape[0]), x.dtype)
+    return torch.mm(x, copy.t(), out=out) if bias is None else torch.addmm(bias, x, copy.t(), out=out)
 
 
 def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: bool) -> tuple[Tensor, Tensor | None]:
     """The product and the weight's copy. `weight` is that copy, or the weight itself if the cache does not keep it."""
-    (rows, inputs), outputs, threads = x.shape, weight.shape[0], torch.get_num_threads()
-    library = _usable(x, weight, *([] if bias is None else [bias])) if weight.dtype is torch.float32 else None
-    if library is None:
-        weight = weight.detach() if weight.dtype is x.dtype else _buffers.empty_like(weight, x.dtype).copy_(weight)
-        return torch.nn.functional.linear(x, weight, bias), weight
-    out, copy = x.new_empty(rows, outputs), _buffers.empty(weight.shape, x.dtype) if keeps_copy else None
-    scratch = native.scratch(2 * threads * (_MOST_ROWS + _LANES) * (inputs + _LANES))
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out, copy, scratch)]
-    library.linear(*addresses, rows, inputs, outputs, threads)
-    return out, copy
+    if weight.dtype is x.dtype:
+        return linear(x, weight, bias), weight
+    copy = _buffers.empty(weight.shape, x.dtype, _buffers.Use.WORK) if keeps_copy else None
+    if (out := _linear(x, weight, copy, bias)) is not None:
+        return out, copy
+    copy = _buffers.empty(weight.shape, x.dtype, _buffers.Use.WORK) if copy is None else copy
+    return linear(x, copy.copy_(weight), bias), copy
 
 
 def widened_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -58,12 +87,11 @@ def widened_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     out = _buffers.empty((outputs, inputs), torch.float32)
     if (library := _usable(grad, x)) is None:
         return out.copy_(grad.t() @ x)
-    scratch = native.scratch(4 * threads * _MOST_ROWS * (inputs + outputs + 2 * _LANES))
-    library.weight_gradient(*map(Tensor.data_ptr, (grad, x, out, scratch)), rows, inputs, outputs, threads)
+    library.weight_gradient(*map(Tensor.data_ptr, (grad, x, out)), rows, inputs, outputs, threads)
     return out
 
 
-def _suits(batch: Value, weight: Value) -> bool:
+def suits(batch: Value, weight: Value) -> bool:
     meta = batch.meta
     is_small = meta.example_shape[0] <= _MOST_ROWS and weight.meta.numel >= _LEAST_ELEMENTS
     is_plain = meta.device.type == "cpu" and meta.dtype is torch.bfloat16 and meta.contiguous and weight.meta.contiguous
@@ -80,7 +108,7 @@ def widen_in_products(trace: Trace, context: Context) -> Trace:
         view = flow.maker(op.args[0])
         if view is None or view.target is not aten.t.default or cast.output.meta.dtype is not torch.float32:
             continue
-        if _suits(view.args[0], cast.output) and storages.mutated.isdisjoint(op.writes):
+        if suits(view.args[0], cast.output) and storages.mutated.isdisjoint(op.writes):
             gradient = Op.call(widened_weight_gradient, (view.args[0], op.args[1]), cast.output, site=op.site)
             changed |= {op: [gradient.from_bsym(subsymbols=[op, cast])], cast: []}
     if not changed:
@@ -134,4 +162,4 @@ def _only_product(copy: Value, flow: Flow, forward: Trace) -> tuple[Op, Op] | No
     *bias, x, weight = product.args
     has_plain_bias = all(b.meta.shape == copy.meta.shape[:1] for b in bias)
     is_plain = weight.name == view.output.name != x.name and has_plain_bias and copy.meta.example_shape[1] % 2 == 0
-    return (view, product) if is_plain and _suits(x, copy) else None
+    return (view, product) if is_plain and suits(x, copy) else None

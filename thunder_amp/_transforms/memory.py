@@ -37,7 +37,7 @@ def delete_after_last_use(trace: Trace, *, take_inputs: bool = False) -> Trace:
     ops, inputs = trace.ops, trace.args
     if take_inputs:
         box = Handle("inputs")
-        ops, inputs = [Op.call(_take, (box,), list(inputs), name="take"), *ops], (box,)
+        ops, inputs = [Op.call(_take, (box,), list(inputs), name="take_inputs"), *ops], (box,)
     needed = set(trace.end.reads) | {x.name for x in inputs}
     result: list[Op] = []
     for op in reversed(ops):
