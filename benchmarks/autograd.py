@@ -2,7 +2,7 @@
 
     python benchmarks/autograd.py [--no-fusion]
 
-Peaks are counted as in memory.py.
+Peaks are counted as in memory.py, in the eighth step, when the kept buffers have settled.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from memory import MIB, STEPS, peaks
+from memory import MIB, peaks
 from torch import nn
 
 import thunder_amp
@@ -74,7 +74,7 @@ def compare(title: str, steps: dict[str, Callable[[], None]]) -> None:
             times[name].append(time.perf_counter() - start)
     for name, step in steps.items():
         ratio = statistics.median(times[name]) / statistics.median(times["eager"])
-        print(f"| {title} | {name} | {peaks(step, STEPS)[-1] / MIB:.1f} | {ratio:.2f} |", flush=True)
+        print(f"| {title} | {name} | {peaks(step, 8)[-1] / MIB:.1f} | {ratio:.2f} |", flush=True)
 
 
 def warmed(step: Callable[[], None]) -> Callable[[], None]:
