@@ -105,3 +105,11 @@ def test_attention_with_dropout_is_fused_between_its_products():
 def test_the_fused_tanh_is_eagers_at_every_16_bit_value(dtype):
     x = torch.arange(-(2**15), 2**15).short().view(dtype)
     assert_same(thunder_amp.jit(lambda x: -x.tanh())(x), -x.tanh(), 0)
+
+
+@pytest.mark.slow
+def test_a_fused_kernel_rounds_as_eager_does_at_ties_and_subnormal_numbers():
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    x = (upper[:, None] + torch.tensor([0, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)).view(torch.float32)
+    halved = lambda x: (x.bfloat16() * 0.5, x.bfloat16().float() * 3)  # noqa: E731
+    torch.testing.assert_close(thunder_amp.jit(halved)(x), halved(x), rtol=0, atol=0, equal_nan=True)

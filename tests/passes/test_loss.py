@@ -63,6 +63,8 @@ LOSSES = {
     "shifted after the cast": lambda z, y: F.cross_entropy(z.float()[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
     "last position": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
     "in two calls": lambda z, y: F.nll_loss(z.float().log_softmax(-1).flatten(0, 1), y.flatten()),
+    "classes in the middle": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
+    "classes in the middle, none": lambda z, y: F.cross_entropy(z[:, :-1].permute(0, 2, 1), y[:, 1:], reduction="none"),
 }
 
 

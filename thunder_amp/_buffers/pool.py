@@ -58,7 +58,7 @@ class Pool:
         self._events: list[placement.Event] = []
         self._first_recorded = 0
         self._is_used = False
-        self._overflowed = False
+        self._largest_spill = 0  # the largest block that found no place
         self._is_first_guess = False  # a first step also holds its weights' copies for longer than later ones
         self._work_alive = self._work_at_last_call = 0
         self._reset_lock()
@@ -96,7 +96,8 @@ class Pool:
             tensor = torch.frombuffer(holder, dtype=dtype)
         else:
             tensor = torch.empty(count, dtype=dtype, device="cpu")
-            holder, slab, offset, self._overflowed = tensor.untyped_storage(), None, 0, True
+            holder, slab, offset = tensor.untyped_storage(), None, 0
+            self._largest_spill = max(self._largest_spill, size)
         reference, event = weakref.ref(holder, self._dead.append), (next(self._numbers), size, from_top)
         self._blocks[id(reference)] = _Block(reference, event, slab, offset)
         self._note(event, size)
@@ -131,6 +132,11 @@ class Pool:
         finally:
             self._lock.release()
 
+    @property
+    def _overflowed(self) -> bool:
+        """A small block that finds no place is not worth a new slab."""
+        return self._largest_spill > (self._slab.nbytes // 128 if self._slab else 0)
+
     def _resize(self) -> None:
         held = self._slab.nbytes if self._slab else 0
         allowed = (BUDGET.room + held) // _ALIGNMENT * _ALIGNMENT
@@ -151,7 +157,7 @@ class Pool:
                 BUDGET.buffers += wanted
 
     def _restart_record(self) -> None:
-        self._events, self._first_recorded, self._overflowed = [], next(self._numbers), False
+        self._events, self._first_recorded, self._largest_spill = [], next(self._numbers), 0
 
     def _retire(self) -> None:
         slab, self._slab = self._slab, None

@@ -1,5 +1,6 @@
 """The passes from a capture to traces that can run, in order."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -63,6 +64,18 @@ def finishing(backends: Sequence[Backend]) -> list[TracePass]:
     return [fuse, batch_casts, *(step for backend in backends for step in backend.passes.after_fusion)]
 
 
+def _choose_kernels(steps: Steps, context: Context, backends: Sequence[Backend], take_inputs: bool = False) -> None:
+    for step in finishing(backends):
+        steps.add(step(steps[-1], context))
+    steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
+
+
+def _compile_body(backends: Sequence[Backend], body: Trace, context: Context) -> Callable[..., Any]:
+    steps = Steps([body])
+    _choose_kernels(steps, context, backends)
+    return steps.to_function()
+
+
 class Pipeline:
     def __init__(self, capture: Capture, options: Options, prologue: TraceCtx, epilogue: TraceCtx) -> None:
         self._options = options
@@ -72,7 +85,7 @@ class Pipeline:
             lifetime=options.weight_cache,
             select=Selector(backends),
             is_slow=lambda op: any(backend.passes.is_slow(op) for backend in backends),
-            compile=self._compile_body,
+            compile=functools.partial(_compile_body, backends),
         )
         self.forward = Steps([capture.forward])
         self.backward = Steps([] if capture.backward is None else [capture.backward])
@@ -98,18 +111,8 @@ class Pipeline:
             is_foreign = changed is not forward[-1] and not isinstance(transform, AutocastTransform)
             forward.add(foreign.adopt(transform, forward[-1], changed) if is_foreign else changed)
 
-    def _choose_kernels(self, steps: Steps, take_inputs: bool) -> None:
-        for step in finishing(self._backends):
-            steps.add(step(steps[-1], self._context))
-        steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
-
-    def _compile_body(self, body: Trace) -> Callable[..., Any]:
-        steps = Steps([body])
-        self._choose_kernels(steps, take_inputs=False)
-        return steps.to_function()
-
     def finish(self, steps: Steps, take_inputs: bool = False) -> None:
-        self._choose_kernels(steps, take_inputs)
+        _choose_kernels(steps, self._context, self._backends, take_inputs)
         for transform in self._options.transforms:
             steps.add(
                 transform.transform_trace_post_optimization(steps[-1], executors_list=self._options.data.executors_list)

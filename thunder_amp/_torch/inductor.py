@@ -1,9 +1,12 @@
 """Inductor's compiler for one graph, and its tools."""
 
+import contextlib
 import ctypes
+import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -57,6 +60,21 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: 
     output.meta["original_output_strides"] = [x.stride() for x in expected]
     with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)):
         return compile_fx_inner(graph, list(inputs)).current_callable  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def editing_cpp(edit: Callable[[str], str]) -> Iterator[None]:
+    """The C++ that Inductor writes in this thread goes through `edit`, which must not change what it computes."""
+    from torch._inductor.codegen.cpp import KernelGroup
+
+    stock, thread = KernelGroup.codegen_group, threading.get_ident()
+
+    def codegen_group(*args: Any, **kwargs: Any) -> str:
+        source: str = stock(*args, **kwargs)
+        return edit(source) if threading.get_ident() == thread else source
+
+    with mock.patch.object(KernelGroup, "codegen_group", codegen_group):
+        yield
 
 
 def with_cpu_allocator(compiled: Any, empty_strided: Callable[..., torch.Tensor]) -> Any:

@@ -24,7 +24,7 @@ class Context:
     lifetime: Lifetime
     select: Callable[[Op], Any]  # the backend that would fuse an op, or None
     is_slow: Callable[[Op], bool]  # whether an op takes so long that extra kernels beside it cost nothing
-    compile: Callable[[Trace], Callable[..., Any]]  # finishes a trace that an op will run, such as a loop's body
+    compile: Callable[[Trace, "Context"], Callable[..., Any]]  # finishes a trace that an op runs, as a loop's body
     uses: Mapping[str, Use] = field(default_factory=dict)  # of the values that outlive the step's own work
 
 

@@ -12,7 +12,8 @@ aten = torch.ops.aten
 
 # These fail unless memory is laid out as the fake tensors said. `reshape` gives the same view, or else a copy.
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
-_RESHAPING = (aten.reshape.default, aten.expand.default, aten.t.default)
+_PERMUTING = (aten.t.default, aten.transpose.int, aten.permute.default)
+_RESHAPING = (aten.reshape.default, aten.expand.default, *_PERMUTING)
 
 
 def simplify(trace: Trace, context: Context) -> Trace:
@@ -59,7 +60,8 @@ def _shorten_views(ops: list[Op]) -> list[Op]:
                     if inner.args[0].meta.contiguous
                     else _without_empty_operands(op)
                 )
-            undone = inner.args[0] if inner is not None and inner.target is op.target is aten.t.default else op.args[0]
+            permutes_again = inner is not None and inner.target in _PERMUTING and op.target in _PERMUTING
+            undone = inner.args[0] if inner is not None and permutes_again else op.args[0]
             if undone.meta == op.output.meta:
                 renames[op.output.name] = undone  # the op stays, in case the trace returns its result
             views[op.output.name] = op

@@ -14,12 +14,30 @@ from thunder_amp._torch.inductor import build_library
 AVX512_BF16 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma", "-fno-strict-aliasing")
 
 
+_ROUNDINGS = {
+    "at::vec::convert<at::BFloat16>(": "round_one_vector(",
+    "at::vec::convert<at::BFloat16,1,float,2>(": "round_two_vectors(",
+}
+
+
+def _text(file: str) -> str:
+    return (resources.files(__package__) / file).read_text()
+
+
+def with_quick_rounding(source: str) -> str:
+    """A generated kernel's source, with its roundings to bfloat16 made by rounding.h."""
+    head, start, body = source.partition('extern "C"')
+    quick = body
+    for torchs, ours in _ROUNDINGS.items():
+        quick = quick.replace(torchs, ours)
+    return source if quick == body else f"{head}{_text('rounding.h')}{start}{quick}"
+
+
 @functools.cache
 def library(name: str, *flags: str) -> ctypes.CDLL | None:
     """The library that `name`.cpp makes. None, with one warning, if it cannot be built."""
-    folder = resources.files(__package__)
     # The disk cache goes by the text, so the header must be a part of it.
-    source = (folder / f"{name}.cpp").read_text().replace('#include "products.h"', (folder / "products.h").read_text())
+    source = _text(f"{name}.cpp").replace('#include "products.h"', _text("products.h"))
     try:
         with compiling(f"compiling the {name} kernel"):
             return build_library(source, flags)

@@ -127,10 +127,11 @@ class _Body:
         symbols = {symbol for x in self._outer for number in x.meta.numbers for symbol in number.symbols}
         sizes = [Number(symbol, (symbol,)) for symbol in sorted(symbols)]
         inputs: list[Named] = [*self._inner, self.width, *sizes]
-        body = context.compile(
-            Trace("block", inputs, self.build.ops, tuple(results), self._names, "Fusion of the loss")
-        )
-        return kind(body, self._dims, self._classes, self._width, **more), [*self._outer, *sizes]
+        body = Trace("block", inputs, self.build.ops, tuple(results), self._names, "Fusion of the loss")
+        return kind(context.compile(body, context), self._dims, self._classes, self._width, **more), [
+            *self._outer,
+            *sizes,
+        ]
 
 
 def statistics(

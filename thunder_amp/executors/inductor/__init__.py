@@ -57,7 +57,7 @@ class Inductor:
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
         expected = [node.meta["val"] for node in graph.graph.output_node().all_input_nodes]
-        with inductor.settings(_SETTINGS):
+        with inductor.settings(_SETTINGS), inductor.editing_cpp(_cpu.with_quick_rounding):
             with expected[0].fake_mode:
                 table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
