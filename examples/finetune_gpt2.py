@@ -1,12 +1,12 @@
 """Fine-tunes distilgpt2 under bfloat16 autocast, once in eager PyTorch and once through thunder_amp.
 
-    python examples/finetune_gpt2.py [--steps 6] [--length 16]
+    python examples/finetune_gpt2.py [--steps 12] [--length 128]
 
-It runs on the GPU if there is one. The first compiled step includes the compilation.
+It runs on the GPU if there is one. The first compiled step includes the compilation, and the next two size the kept
+buffers. A CPU without bfloat16 instructions gets short rows, since eager is very slow there.
 """
 
 import argparse
-import copy
 import statistics
 import sys
 import time
@@ -24,8 +24,15 @@ MODEL = "distilbert/distilgpt2"
 TEXT = """The lighthouse keeper climbed the stairs at dusk, trimmed the wick and wound the clockwork that turned the
 lamp. He wrote the weather in his log: wind from the west, a low swell, rain before morning. Ships passed far out, and
 he knew each of them by its lights. At dawn he put out the lamp, polished the lens and went down to sleep. """
+ROWS, WARM_UP = 4, 3
 
 console = Console(highlight=False)
+
+
+def load(device):
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
+    model.loss_type = "ForCausalLM"
+    return model
 
 
 def train(model, batches, device, label):
@@ -63,21 +70,20 @@ def show_traces(compiled):
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=30 if device == "cuda" else 6)
-    parser.add_argument("--length", type=int, default=256 if device == "cuda" else 16, help="tokens in each of 2 rows")
+    is_quick = device == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    parser.add_argument("--steps", type=int, default=30 if device == "cuda" else 12 if is_quick else 6)
+    parser.add_argument("--length", type=int, default=128 if is_quick else 8, help=f"tokens in each of {ROWS} rows")
     arguments = parser.parse_args()
     if arguments.steps < 2 or not 2 <= arguments.length <= 1024:
         parser.error("it needs at least 2 steps, and a length from 2 to 1024")
 
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(TEXT)["input_ids"])
-    count = arguments.steps * 2 * arguments.length
-    batches = tokens.repeat(count // len(tokens) + 1)[:count].view(arguments.steps, 2, -1).to(device).unbind()
-    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
-    model.loss_type = "ForCausalLM"
+    count = arguments.steps * ROWS * arguments.length
+    batches = tokens.repeat(count // len(tokens) + 1)[:count].view(arguments.steps, ROWS, -1).to(device).unbind()
 
-    eager = train(copy.deepcopy(model), batches, device, "eager")
+    eager = train(load(device), batches, device, "eager")
     thunder_amp.install()
-    compiled = thunder.jit(model)
+    compiled = thunder.jit(load(device))
     ours = train(compiled, batches, device, "thunder_amp")
 
     show_traces(compiled)
@@ -88,8 +94,8 @@ def main():
     ):
         table.add_row(str(step + 1), f"{a:.4f}", f"{b:.4f}", f"{difference:.2%}", f"{s:.3f}", f"{t:.3f}")
     console.print(table)
-    theirs, mine = (statistics.median(seconds[1:]) for _, seconds in (eager, ours))
-    console.print(f"Time per step on {device}, after the first: eager {theirs:.3f} s, thunder_amp {mine:.3f} s.")
+    theirs, mine = (statistics.median(seconds[min(WARM_UP, len(seconds) - 1) :]) for _, seconds in (eager, ours))
+    console.print(f"A warm step on {device}: eager {theirs:.3f} s, thunder_amp {mine:.3f} s ({theirs / mine:.1f} ×).")
     if not max(differences) <= 0.02:
         sys.exit("The losses differ by more than 2%.")
 

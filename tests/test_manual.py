@@ -40,7 +40,7 @@ def test_an_example_runs(example, tmp_path):
         assert run(example, tmp_path)
         return
     # It exits with an error unless its losses follow eager's within 2%.
-    output = run(example, tmp_path, "--steps", "3", "--length", "8")
+    output = run(example, tmp_path, "--steps", "3", "--length", "4")
     assert re.search(r"= (Inductor|nvFusion)\d+\(.*\n(  # .*\n)*  # .*convert_element_type", output)
 
 

@@ -46,7 +46,8 @@ def reserve_buffers(pair: Pair, context: Context) -> Pair:
 def use_buffers(trace: Trace, context: Context) -> Trace:
     """Needs a fused trace. Leaves torch's ops writing into buffers. Regions and our own kernels take theirs."""
     ops = []
-    for op in trace.ops:
+    # Fusion may have moved work in front of the reservation, and one live tensor would pin a slab that it replaces.
+    for op in sorted(trace.ops, key=lambda op: not isinstance(op.target, _buffers.Reservation)):
         if not op.views and not isinstance(op.target, CachedCasts) and any(map(_is_large, op.outputs)):
             uses = {context.uses.get(x.name, Use.WORK) for x in op.outputs if _is_large(x)}
             use = next(use for use in (Use.RESULT, Use.GRADIENT, Use.WORK) if use in uses)
