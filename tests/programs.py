@@ -26,7 +26,7 @@ COMPUTATIONS = [
     "{a} * 2 if {b}.dtype == torch.float32 else {a} + 1",
     "{a}.to(({b}.to('meta') @ {b}.to('meta').t()).dtype)",
     # Small values, on which a formula that cancels shows.
-    *("{a} * 1e-6", "({a} * 1e-6).expm1()", "({a}.tanh() * 1e-5).atanh()", "({a} * 1e-5).erf()", "F.elu({a} * 1e-6)"),
+    *("{a} * 1e-6", "({a} * 1e-6).expm1()", "({a}.tanh() * 1e-5).atanh()", "({a} * 1e-5).sinh()", "F.elu({a} * 1e-6)"),
     # Sizes that change.
     *("{a}[: len({b}) // 2 + 1]", "{a} * {b}.numel() ** -0.5", "F.pad({a}, (0, len({b}) % 3))"),
     *("{a}.repeat(len({b}) - 1, 1)", "{a} + torch.arange({a}.shape[-1], device={a}.device)"),
@@ -108,10 +108,11 @@ class Program:
                 results = program(*arguments, *weights)
             tensors = [*results, *arguments]
             sharing = [[torch._C._is_alias_of(x, y) for y in (*tensors, *weights)] for x in tensors]
+            roots = [x for x, flag in zip(tensors, self.with_gradient, strict=False) if flag and x.requires_grad]
+            chained = _feed_each_other(roots)
             for x, row in zip(results, sharing, strict=False):
                 if self.caller_writes and sum(row) == 1:
                     x.mul_(2)
-            roots = [x for x, flag in zip(tensors, self.with_gradient, strict=False) if flag and x.requires_grad]
             seen.append(
                 {
                     "needs grad": [x.requires_grad for x in tensors],
@@ -122,7 +123,7 @@ class Program:
                     "grads": gradients(roots, *leaves, *weights) if roots else None,
                     # Gradients that reach an input or a result from outside too are added up in another order.
                     "same order": not self.has_aliases
-                    and not _feed_each_other(roots)
+                    and not chained
                     and not any(torch._C._is_alias_of(x, y) for x in roots for y in (*arguments, *weights)),
                     "next random number": torch.rand(()),
                 }
