@@ -5,6 +5,7 @@ import threading
 import time
 
 import torch
+from torch._inductor.async_compile import AsyncCompile
 
 import thunder_amp
 from tests.helpers import unfused
@@ -27,6 +28,19 @@ def test_a_process_that_is_forked_during_a_compilation_can_compile():
     child.start()
     child.join(60)
     other.join()
+    assert child.exitcode == 0
+
+
+def test_a_forked_process_has_compile_threads_of_its_own():
+    def use_the_pool():
+        assert AsyncCompile.pool().submit(int).result(30) == 0
+
+    with torch._inductor.config.patch(compile_threads=2):
+        use_the_pool()
+        time.sleep(0.1)  # until its thread counts as idle
+        child = multiprocessing.get_context("fork").Process(target=use_the_pool, daemon=True)
+        child.start()
+        child.join(60)
     assert child.exitcode == 0
 
 

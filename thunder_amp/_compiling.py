@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from thunder_amp._torch.forks import forget_compile_threads
+
 _QUIET_SECONDS = 2.0
 # Steps this close together are one compilation to the person who waits: regions compile as they first run.
 _SAME_COMPILATION_SECONDS = 1.0
@@ -82,6 +84,7 @@ class _Fork(threading.local):
 
     def in_child(self) -> None:
         global _lock
+        forget_compile_threads()
         if self.holds_lock:
             _lock.release()
         else:

@@ -14,11 +14,11 @@ from thunder_amp._torch.dispatch import OpOverload
 aten = torch.ops.aten
 
 # The pointwise ops that tests/operators/test_sweep.py finds right at tiny, huge and special values. Among those that
-# it does not: remainders, rounded divisions, `lerp`, `logit`, `acosh` and `erfinv`.
+# it does not: remainders, rounded divisions, `lerp`, `logit`, `asinh`, `acosh` and `erfinv`.
 _POINTWISE_NAMES = """
     add sub rsub mul div neg abs sign sgn reciprocal addcmul addcdiv pow sqrt rsqrt hypot
     exp exp2 expm1 log log2 log10 log1p logaddexp xlogy erf erfc lgamma
-    sin cos tan asin acos atan atan2 sinh cosh tanh asinh atanh deg2rad rad2deg
+    sin cos tan asin acos atan atan2 sinh cosh tanh atanh deg2rad rad2deg
     ceil floor round trunc frac clamp clamp_min clamp_max maximum minimum fmax fmin nan_to_num
     eq ne lt le gt ge isnan isinf isneginf isposinf logical_and logical_or logical_xor logical_not
     bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift __lshift__ __rshift__
