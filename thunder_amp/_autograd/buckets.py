@@ -16,11 +16,16 @@ _LEAST_TO_CUT = 8 << 20
 _SMALLEST, _LARGEST, _BUCKETS = 2 << 20, 25 << 20, 8
 
 
+def is_product(op: Op) -> bool:
+    """Or another op that no kernel takes in, so that its arguments lie in memory."""
+    return not isinstance(op.target, OpOverload) or op.target.overloadpacket in _PRODUCTS
+
+
 def _stretches(ops: Sequence[Op]) -> Iterator[list[Op]]:
     """The ops from one product up to the next. Fused kernels end at products anyway."""
     stretch: list[Op] = []
     for op in ops:
-        if stretch and (not isinstance(op.target, OpOverload) or op.target.overloadpacket in _PRODUCTS):
+        if stretch and is_product(op):
             yield stretch
             stretch = []
         stretch.append(op)

@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from thunder_amp._autograd.buckets import is_product
 from thunder_amp._capture import Capture, Dependence, flat
 from thunder_amp._ir import Op, Storages, Trace
 
@@ -45,7 +46,7 @@ def _connected(ops: list[Op], position: dict[Op, int]) -> list[list[Op]]:
     return list(groups.values())
 
 
-def _repeatable(backward: Trace, capture: Capture, saved: int) -> dict[str, Op]:
+def _repeatable(backward: Trace, capture: Capture, saved: int, too_dear: set[str]) -> dict[str, Op]:
     """Cheap work on saved values alone, by its results. Each piece does it for itself, inside its kernels."""
     assert capture.backward is not None
     storages, available = Storages(backward), {x.name for x in backward.args[:saved]}
@@ -56,7 +57,7 @@ def _repeatable(backward: Trace, capture: Capture, saved: int) -> dict[str, Op]:
         # Passes add such work to the backward in order to save less.
         is_cheap = op.is_view or op.is_cast or captured.isdisjoint(op.writes)
         is_pure = not op.keep and changed.isdisjoint(map(storages.base, (*op.reads, *op.writes)))
-        if is_cheap and is_pure and op.writes and available.issuperset(op.reads):
+        if is_cheap and is_pure and op.writes and available.issuperset(op.reads) and too_dear.isdisjoint(op.writes):
             available.update(op.writes)
             found.update(dict.fromkeys(op.writes, op))
     return found
@@ -69,7 +70,7 @@ class Grouping:
         self.cotangents = dict(zip(outputs, backward.args[saved:], strict=False))
         self._dependence = Dependence(x.name for x in self.cotangents.values())
         self._outputs = {op: self._outputs_of(self._dependence.follow(op)) for op in backward.ops}
-        self.repeatable = _repeatable(backward, capture, saved)
+        self.repeatable = _repeatable(backward, capture, saved, self._shared_operands(backward))
         self.ops = [op for op in backward.ops if self.repeatable.keys().isdisjoint(op.writes)]
         self.position = {op: index for index, op in enumerate(self.ops)}
         self.readers: dict[str, list[Op]] = defaultdict(list)
@@ -88,6 +89,14 @@ class Grouping:
 
     def _outputs_of(self, cotangents: frozenset[str]) -> Outputs:
         return frozenset(index for index, x in self.cotangents.items() if x.name in cotangents)
+
+    def _shared_operands(self, backward: Trace) -> set[str]:
+        """What the products of several groups read. To repeat that would take a kernel in each."""
+        storages, users = Storages(backward), defaultdict(set)
+        for op in filter(is_product, backward.ops):
+            for name in op.reads:
+                users[storages.base(name)].add(self._outputs[op])
+        return {name for name, groups in users.items() if len(groups) > 1}
 
     def _place_free_ops(self) -> list[list[Op]]:
         """Ops that depend on no cotangent join the group that uses them. Returns those that several groups use."""
