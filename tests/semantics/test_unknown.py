@@ -260,6 +260,26 @@ def test_no_fake_reaches_the_user(fn):
     assert_like_eager(lambda jit: [described(compiled(x)) for compiled in [jit(fn)] for x in (X, X + 1)])
 
 
+def test_a_module_that_is_first_imported_inside_gets_real_tensors(tmp_path, monkeypatch):
+    (tmp_path / "lazily_imported.py").write_text("import torch\nTABLE = torch.ones(3) * 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def fn(x):
+        from lazily_imported import TABLE
+
+        return x * TABLE
+
+    assert_same(unfused(fn)(X), X * 2)
+    assert type(sys.modules.pop("lazily_imported").TABLE) is torch.Tensor
+
+
+@may_fall_back
+@pytest.mark.parametrize("take", [lambda items: items.send(None), lambda items: np.fromiter(items, int, 1).item()])
+def test_native_code_takes_new_items_from_an_iterator(take):
+    fn, items = unfused(take), (n for n in range(9))
+    assert [fn(items) for _ in range(3)] == [0, 1, 2]
+
+
 @may_fall_back
 def test_what_a_fake_does_not_know_of_its_tensor():
     def scenario(jit):

@@ -11,7 +11,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 # An attribute that `nn.Module.__call__` calls, if it is set, in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 
-_CHECKPOINT = torch.utils.checkpoint.checkpoint.__wrapped__.__code__  # type: ignore[attr-defined]
+_CHECKPOINTS = vars(torch.utils.checkpoint)  # releases differ in which of its functions drives the generator
 _REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 _DISABLED = torch.compiler.disable(lambda: None).__code__
 _DISABLED_BY_TORCH = torch.utils.checkpoint.checkpoint.__code__
@@ -22,7 +22,7 @@ def recomputations(frames: Sequence[FrameType]) -> Iterator[tuple[int, Any, str]
     for index, frame in enumerate(frames):
         if frame.f_code is _REENTRANT_CHECKPOINT:
             yield index, frame.f_locals["ctx"], "run_function"
-        elif frame.f_code is _CHECKPOINT and (generator := frame.f_locals.get("gen")) is not None:
+        elif frame.f_globals is _CHECKPOINTS and (generator := frame.f_locals.get("gen")) is not None:
             if generator.gi_frame is not None:
                 yield index, generator.gi_frame.f_locals["new_frame"], "recompute_fn"
 

@@ -13,6 +13,7 @@ from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
 from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
+from thunder_amp._state import real_tensors
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.tracing import FakeTensor
 
@@ -279,7 +280,7 @@ class Attributes:
         if name == "__dict__":
             return namespace
         if name not in namespace:
-            with contextlib.suppress(AttributeError):
+            with contextlib.suppress(AttributeError), real_tensors():
                 getattr(module, name)  # a lazy module fills itself in
         return self._guards.item(namespace, name) if name in namespace else self._natively(module, name)
 

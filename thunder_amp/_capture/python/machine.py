@@ -219,12 +219,8 @@ class Machine:
             return _Watched(self, value)
         if callable(value):
             return self.callback(value)
-        self._refuse_used_iterator(value)
+        unknown.refuse_outer_iterator(self.guards, value)
         return value
-
-    def _refuse_used_iterator(self, value: Any) -> None:
-        if isinstance(value, Iterator) and (source := self.guards.source(value)) is not None:
-            raise UnsupportedError(f"The iterator {source.path} comes from outside, and its items cannot be guarded.")
 
     def iterate(self, value: Any) -> Any:
         """`iter`."""
@@ -232,7 +228,7 @@ class Machine:
             return self.call(method, value)
         if find(type(value), "__iter__")[0] is MISSING and self.attributes.special(value, "__getitem__") is not None:
             return self.call(polyfills.iterate_by_index, value)
-        self._refuse_used_iterator(value)
+        unknown.refuse_outer_iterator(self.guards, value)
         self.reveal(value)
         return iter(value)
 
@@ -240,7 +236,7 @@ class Machine:
         """`next`."""
         if (method := self.attributes.special(iterator, "__next__")) is not None:
             return self.call(method, iterator)
-        self._refuse_used_iterator(iterator)
+        unknown.refuse_outer_iterator(self.guards, iterator)
         return next(iterator)
 
     def reveal(self, value: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from thunder_amp._capture.python.arrays import is_buffer
 from thunder_amp._capture.python.guards import CONTAINERS, Guards
 from thunder_amp._capture.python.literals import is_literal
-from thunder_amp._capture.python.native import Nature, Origin, is_known_package, nature_of, within
+from thunder_amp._capture.python.native import Nature, Origin, is_interpreted, is_known_package, nature_of, within
 from thunder_amp._errors import UnguardableError, UnsupportedError, unguardable
 
 _GENERATORS = ("_random", "numpy.random")
@@ -33,6 +33,9 @@ def refuse(guards: Guards, fn: Any, origin: Origin, args: tuple[Any, ...], kwarg
         if within(origin.module, ("torch", "threading")):
             raise UnsupportedError(f"A call of {origin} cannot be traced.")
         raise UnguardableError(f"It calls {origin}, whose results cannot be guarded, nor its effects repeated.")
+    for value in (*args, *kwargs.values()):
+        if not is_interpreted(getattr(type(value), "__next__", None)):  # else its state is read under guards
+            refuse_outer_iterator(guards, value)
     if within(origin.module, _GENERATORS):
         if not _is_seeded_inside(guards, fn, origin, (*args, *kwargs.values())):
             raise UnsupportedError("A random number from Python or NumPy would be drawn once and then reused.")
@@ -40,6 +43,11 @@ def refuse(guards: Guards, fn: Any, origin: Origin, args: tuple[Any, ...], kwarg
         is_watched = isinstance(args[0], (*CONTAINERS, type)) or is_buffer(args[0])
         if not (is_watched or within(origin.module, _HARMLESS_STATE)):
             raise unguardable(f"the state of {source.path}, a {type(args[0]).__name__} object")
+
+
+def refuse_outer_iterator(guards: Guards, value: Any) -> None:
+    if (source := guards.source(value)) is not None and hasattr(type(value), "__next__"):
+        raise UnsupportedError(f"The iterator {source.path} comes from outside, and its items cannot be guarded.")
 
 
 def _is_seeded_inside(guards: Guards, fn: Any, origin: Origin, values: tuple[Any, ...]) -> bool:

@@ -1,14 +1,24 @@
-"""Environment and context variables."""
+"""Environment variables, context variables and imports."""
 
 import contextvars
+import functools
+import importlib
 import operator
 import os
+from collections.abc import Callable
 from typing import Any
 
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._state import real_tensors
+
+
+def _import(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The tensors that a module makes as it is loaded outlive the call."""
+    with real_tensors():
+        return fn(*args, **kwargs)
 
 
 class Environment:
@@ -21,6 +31,8 @@ class Environment:
             contextvars.ContextVar.get: self._context_get,
             contextvars.ContextVar.set: self._context_set,
             contextvars.ContextVar.reset: self._context_reset,
+            __import__: functools.partial(_import, __import__),
+            importlib.import_module: functools.partial(_import, importlib.import_module),
             os.getenv: self._environment,
             type(os.environ).get: self._mapping_get,
             type(os.environ).__getitem__: self._environment_item,
