@@ -114,6 +114,23 @@ def test_other_threads_and_copies_do_not_notice():
     assert seen == [layer(x)[0].grad_fn.name()]
 
 
+def test_hooks_that_cannot_be_traced_leave_their_modules_compiled():
+    made = []
+
+    def scenario(jit):
+        model, seen = network(), []
+        for module in (model[0], model[1], model[2][1]):
+            module.register_forward_pre_hook(lambda module, args: args[0] / float(args[0].detach().abs().max()))
+            module.register_forward_pre_hook(lambda module, args, kwargs: ((args[0] + 1,), kwargs), with_kwargs=True)
+            module.register_forward_hook(lambda module, args, y: seen.append((module is model[0], bool(y.any()))))
+            module.register_forward_hook(lambda module, args, kwargs, y: y * 2, with_kwargs=True)
+        made.append(jit(model))
+        return train(model, made[-1]), seen
+
+    assert_like_eager(scenario, tolerance=ROUNDED)
+    assert compiled_products(made[-1]) == {"0", "1.inner.0", "2.1", "3.inner.0"}
+
+
 def test_a_whole_training_step_as_a_function():
     made = []
 

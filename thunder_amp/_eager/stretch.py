@@ -19,9 +19,10 @@ from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy, resolve
 from thunder_amp._torch.frames import is_compiling_disabled, recomputations
 from thunder_amp._torch.modes import without_function_mode
+from thunder_amp._torch.modules import call_in_hooks
 
-# Takes the stretch that the module's own code would be, the module, and its arguments.
-CallPart = Callable[["Stretch", torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+# Takes the stretch that the module's own code would be, the module, whether to leave its hooks out, and its arguments.
+CallPart = Callable[["Stretch", torch.nn.Module, bool, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(eq=False)
@@ -97,10 +98,21 @@ class Stretch(TorchFunctionMode):
         outer = self._modules(frames)
         path = self.paths.of(module, outer[-1][0] if outer else "")
         inner = Stretch(self.paths, self.policy, [*outer, (path, type(module))], self.parts, self.call_part)
+        return self._leave(self.call_part, inner, module, False, args, kwargs)
+
+    def run_hooks(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run only the forward hooks of this stretch's own module, and hand its `forward` to `call_part`."""
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return self._leave(self.call_part, self, module, True, args, kwargs)
+
+        return self.run(call_in_hooks, (module, forward, *args), kwargs)
+
+    def _leave(self, fn: Any, *args: Any) -> Any:
         try:
             this_thread.handler = None
             with without_function_mode(self):
-                return self.call_part(inner, module, args, kwargs)
+                return fn(*args)
         finally:
             this_thread.handler = self._call_module
 

@@ -21,6 +21,8 @@ from thunder_amp._jit.stats import Split, Stats
 from thunder_amp._jit.twin import original_of
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Policy, policy_within, require_matches
+from thunder_amp._torch.frames import MODULE_CALL
+from thunder_amp._torch.modules import has_only_forward_hooks
 
 if TYPE_CHECKING:
     from thunder_amp._jit.compiler import Compiler
@@ -98,14 +100,20 @@ class Fallback:
         return stretch.start(graph.interpret, args, functools.partial(setattr, stretch, "modules"))
 
     def _call_part(
-        self, split: Split, stretch: Stretch, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        split: Split,
+        stretch: Stretch,
+        module: torch.nn.Module,
+        only_forward: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        compiler = self._compiler_for(stretch, module)
+        compiler = self._compiler_for(stretch, module, only_forward)
         stats, outer = compiler.stats, (_entered.stretch, _entered.split)
         calls, misses, eager_calls = stats.calls, stats.cache_misses, stats.eager_calls
         try:
             _entered.stretch, _entered.split = stretch, split
-            return compiler.run(module._call_impl, args, kwargs)
+            return compiler.run(module.forward if only_forward else module._call_impl, args, kwargs)
         finally:
             _entered.stretch, _entered.split = outer
             self._stats.calls += stats.calls - calls
@@ -113,9 +121,9 @@ class Fallback:
             if stats.eager_calls == eager_calls and stats.last_entry is not None:
                 split.compiled[stretch.modules[-1][0]] = stats
 
-    def _compiler_for(self, stretch: Stretch, module: torch.nn.Module) -> "Compiler":
+    def _compiler_for(self, stretch: Stretch, module: torch.nn.Module, only_forward: bool) -> "Compiler":
         path, kind = stretch.modules[-1]
-        key = tuple(stretch.modules) if stretch.has_policy else (path, kind)
+        key = only_forward, tuple(stretch.modules) if stretch.has_policy else (path, kind)
         if key not in self._parts:
             policy: Policy | None = None
             if stretch.has_policy:
@@ -123,7 +131,7 @@ class Fallback:
             self._parts[key] = self._make_compiler(
                 replace(self._options, policy=policy),
                 path or kind.__name__,
-                family=self._families.setdefault((kind, policy), []),
+                family=self._families.setdefault((kind, policy, only_forward), []),
                 make_fallback=functools.partial(PartFallback, self),
             )
         return self._parts[key]
@@ -143,7 +151,14 @@ class PartFallback:
         self._stats.eager_calls += 1
         path = stretch.modules[-1][0]
         split.eager.setdefault(path, reason)
-        return (stretch if compile_parts else replace(stretch, call_part=None)).run(*call)
+        if not compile_parts:
+            return replace(stretch, call_part=None).run(*call)
+        fn: Any = call.fn
+        if getattr(fn, "__code__", None) is MODULE_CALL and has_only_forward_hooks(
+            fn.__self__
+        ):  # they may be the cause
+            return stretch.run_hooks(fn.__self__, call.args, call.kwargs)
+        return stretch.run(*call)
 
     def tell(self, reason: Reason) -> None:
         assert _entered.stretch is not None
