@@ -68,6 +68,15 @@ def gradients(outputs, *leaves):
     return grads
 
 
+def gradients_by_module(model):
+    """A layer's are joined, since that of an attention key's bias is zero but for rounding and has no scale itself."""
+    joined = {}
+    for name, weight in model.named_parameters():
+        if weight.grad is not None:
+            joined.setdefault(name.removesuffix(".bias").removesuffix(".weight"), []).append(weight.grad.flatten())
+    return {name: torch.cat(parts) for name, parts in joined.items()}
+
+
 def autocast_trace(compiled):
     (trace,) = [trace for trace in thunder.last_traces(compiled) if "Autocast" in str(trace.get_provenance())]
     return trace

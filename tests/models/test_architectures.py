@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.helpers import ROUNDED, assert_like_eager
+from tests.helpers import ROUNDED, assert_like_eager, gradients_by_module
 from tests.models.shrinking import VOCABULARY, shrunk
 
 pytestmark = pytest.mark.slow
@@ -34,6 +34,6 @@ def test_a_training_step(auto_class, architecture):
         with torch.autocast("cpu"):
             loss = jit(model, fullgraph=True)(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids).loss
         loss.backward()
-        return loss, {name: weight.grad for name, weight in model.named_parameters()}
+        return loss, gradients_by_module(model)
 
     assert_like_eager(scenario, tolerance=ROUNDED)

@@ -7,7 +7,7 @@ import transformers as hf
 from torch import nn
 
 import thunder_amp
-from tests.helpers import ROUNDED, assert_like_eager
+from tests.helpers import ROUNDED, assert_like_eager, gradients_by_module
 from tests.models.zoo import DECODER, SIZES, VOCABULARY, text
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")]
@@ -58,7 +58,7 @@ def test_training(build, make_batch, checkpointing):
             with torch.autocast("cpu"):
                 loss = made[1](**make_batch()).loss
             loss.backward()
-            seen.append((loss, [x.grad for x in model.parameters()]))
+            seen.append((loss, gradients_by_module(model)))
         return seen
 
     assert_like_eager(scenario, tolerance=ROUNDED)
