@@ -1,6 +1,6 @@
 """Finds a cross-entropy in a forward and its backward, and the output layer in front of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,10 +21,18 @@ CHOICES: dict[Any, Any] = {
 }
 
 
+class Step(NamedTuple):
+    """A cast or a reshape of the log-probabilities' gradient, or the addition of one number to each of its rows."""
+
+    op: Op
+    rows: Value | None = None  # those numbers, expanded
+    roundings: Sequence[torch.dtype] = ()  # that they go through before they are added
+
+
 @dataclass
 class Backward:
     nll: Op
-    steps: list[Op]  # from `nll` to `softmax`: casts, and the addition of the smoothing's gradient
+    steps: list[Step]  # from `nll` to `softmax`
     softmax: Op
     path: list[Op]  # from `softmax` to the gradient of the logits
 
@@ -49,7 +57,7 @@ class Loss:
     @property
     def backward_ops(self) -> list[Op]:
         back = self.backward
-        return [back.nll, *back.steps, back.softmax, *back.path] if back else []
+        return [back.nll, *(step.op for step in back.steps), back.softmax, *back.path] if back else []
 
 
 class Consumer(NamedTuple):
@@ -140,17 +148,29 @@ class Matcher:
             del path[0]
         return path
 
-    def _steps(self, nll: Op, softmax: Op) -> list[Op] | None:
+    def _steps(self, nll: Op, softmax: Op) -> list[Step] | None:
         assert self._back is not None
         steps, value = [], nll.output
         while (op := self._back.only_reader(value)) is not softmax:
-            if op is None or not (op.is_cast or op.target in _RESHAPES or _adds_to_rows(op, value)):
+            if op is None or (step := self._step(op, value)) is None:
                 return None
             if op.output.meta.shape[-1:] != value.meta.shape[-1:] or op.output.meta.numel != value.meta.numel:
                 return None
-            steps.append(op)
+            steps.append(step)
             value = op.output
         return steps if softmax.args[0].name == value.name else None
+
+    def _step(self, op: Op, value: Value) -> Step | None:
+        assert self._back is not None
+        if op.is_cast or op.target in _RESHAPES:
+            return Step(op)
+        if op.target is not aten.add.Tensor or op.kwargs or len(op.reads) != 2:
+            return None
+        other, roundings = op.args[op.args[0].name == value.name], list[torch.dtype]()
+        while (cast := self._back.maker(other)) is not None and cast.is_cast:
+            other, roundings = cast.args[0], [other.meta.dtype, *roundings]
+        is_by_row = isinstance(other, Value) and other.meta.shape == value.meta.shape and other.meta.strides[-1] == 0
+        return Step(op, other, roundings) if is_by_row else None
 
     def _mirror(self, path: list[Op], softmax: Op) -> list[Op] | None:
         """The backward's ops that undo `path`."""
@@ -213,14 +233,6 @@ def _keeps_rows(op: Op) -> bool:
     if op.target is aten.select.int and op.args[1] % len(source.shape) == len(source.shape) - 1:
         return False
     return len(result.shape) > 1 and source.shape[-1:] == result.shape[-1:]
-
-
-def _adds_to_rows(op: Op, value: Value) -> bool:
-    """Whether it adds to `value` one number for each row."""
-    if op.target is not aten.add.Tensor or op.kwargs or len(op.inputs) != 2:
-        return False
-    other = op.args[op.args[0].name == value.name]
-    return isinstance(other, Value) and other.meta.shape == value.meta.shape and other.meta.strides[-1] == 0
 
 
 def _undoes(backward: Op, choice: Op) -> bool:

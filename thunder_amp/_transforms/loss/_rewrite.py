@@ -1,5 +1,6 @@
 """Puts the fused loss in the place of each cross-entropy that was found."""
 
+import functools
 from typing import Any
 
 import torch
@@ -162,19 +163,18 @@ class _Rewriter:
         at_target = build.call(
             _rows.nll_gradient_of_picked, (grad, *of_nll, self._classes), build.value(shape, grad.meta.dtype)
         )
-        elsewhere, previous = None, backward.nll.output
-        for op in backward.steps:
+        elsewhere = None
+        for op, rows, roundings in backward.steps:
             dtype = op.output.meta.dtype
             if op.is_cast:
                 at_target, elsewhere = build.cast(at_target, dtype), elsewhere and build.cast(elsewhere, dtype)
-            elif op.target is aten.add.Tensor:
-                other = op.args[op.args[0].name == previous.name]
-                added = build.call(_rows.first_column, (other,), build.value(shape, other.meta.dtype))
+            elif rows is not None:
+                added = build.call(_rows.first_column, (rows,), build.value(shape, rows.meta.dtype))
+                added = functools.reduce(build.cast, roundings, added)
                 at_target = build.pointwise(aten.add.Tensor, at_target, added, dtype=dtype)
                 elsewhere = (
                     added if elsewhere is None else build.pointwise(aten.add.Tensor, elsewhere, added, dtype=dtype)
                 )
-            previous = op.output
         outputs = [build.value((self._count, 1), torch.float32) for _ in range(3)]
         build.call(_rows.row_gradients, (at_target, elsewhere, self._classes, self._rows, self._count), outputs)
         return outputs

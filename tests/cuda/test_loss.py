@@ -1,0 +1,64 @@
+"""The fused output layer and cross-entropy on CUDA."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import thunder_amp
+from tests.cuda.support import needs_cuda, needs_gpu, needs_nvfuser, needs_triton, randn
+from tests.helpers import ROUNDED, assert_like_eager, gradients
+from thunder_amp._transforms.loss import _blocks
+
+pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
+
+NVFUSER = pytest.param("nvfuser", marks=needs_nvfuser)
+CLASSES = 1100
+LOSSES = {
+    "smoothed, in autocast's dtypes": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), label_smoothing=0.1),
+    "shifted": lambda z, y: F.cross_entropy(z[:, :-1].float().flatten(0, 1), y[:, 1:].flatten()),
+}
+
+
+def step(jit, head, loss, returns_logits, dtype=torch.bfloat16, **options):
+    x, labels = randn(2, 16, 32, requires_grad=True), torch.randint(CLASSES, (2, 16))
+    labels[0, 3] = -100
+    compiled = jit(lambda x, y: (loss(z := head(x), y), z if returns_logits else None), **options)
+    with torch.autocast("cuda", dtype):
+        value, logits = compiled(x, labels.cuda())
+    return compiled, (value, logits, gradients(value * 1024, x, *head.parameters()))
+
+
+@pytest.mark.parametrize("executor", [NVFUSER, pytest.param("inductor", marks=[needs_triton, needs_gpu])])
+@pytest.mark.parametrize("returns_logits", [False, True], ids=["blocked", "whole"])
+@pytest.mark.parametrize("name, dtype", zip(LOSSES, (torch.float16, torch.bfloat16), strict=True))
+def test_values_and_gradients(name, dtype, returns_logits, executor, monkeypatch):
+    monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cuda", 16000)
+    made = []
+
+    def scenario(jit):
+        head = nn.Linear(32, CLASSES).cuda()
+        compiled, results = step(jit, head, LOSSES[name], returns_logits, dtype, executors=[executor])
+        made.append(compiled)
+        return results
+
+    assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
+    forward = str(thunder.last_traces(made[-1])[-1])
+    assert "= _log_softmax" not in forward and ("blocked_softmax" in forward) != returns_logits
+
+
+@pytest.mark.parametrize("executor", [NVFUSER, pytest.param("inductor", marks=needs_triton)])
+def test_the_logits_are_never_whole(executor, monkeypatch):
+    monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cuda", 300_000)
+    head, x = nn.Linear(32, 16 * CLASSES).cuda(), randn(512, 32)
+    labels = torch.randint(CLASSES, (512,)).cuda()
+    compiled = thunder_amp.jit(lambda x, y: F.cross_entropy(head(x).float(), y), executors=[executor])
+    for _ in range(2):  # the first call tunes kernels, on memory of its own
+        head.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = compiled(x, labels)
+        loss.backward()
+    assert torch.cuda.max_memory_allocated() - before < 512 * 16 * CLASSES * 2 / 2

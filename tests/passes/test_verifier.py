@@ -1,0 +1,76 @@
+"""The verifier notices each kind of fault, and the passes that have no tests elsewhere, on traces written by hand."""
+
+import pytest
+import torch
+
+from tests.verifier import BrokenTrace, checked, verify
+from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
+from thunder_amp._transforms.memory import delete_after_last_use
+from thunder_amp._transforms.passes import Context, Pair
+from thunder_amp._transforms.recompute import recompute_cheap_values
+from thunder_amp._transforms.simplify import simplify
+
+aten = torch.ops.aten
+
+CONTEXT = Context({}, "auto", select=lambda op: True, is_slow=lambda op: False, compile=None)
+
+
+@pytest.fixture
+def build():
+    return Builder(Names(), Site(), torch.device("cpu"))
+
+
+def trace_of(build, inputs, results):
+    ops, build.ops = build.ops, []
+    return Trace("computation", inputs, ops, results, build.names, "By hand")
+
+
+def test_a_use_before_the_definition(build):
+    x = build.value([2], torch.float32)
+    trace = trace_of(build, [x], (build.pointwise(aten.sin.default, build.pointwise(aten.cos.default, x)),))
+    with pytest.raises(BrokenTrace, match="before it is defined"):
+        verify(trace.derive("", trace.ops[::-1]))
+    verify(trace.derive("", in_dependency_order(trace.ops[::-1])))
+
+
+def test_a_name_with_two_layouts(build):
+    x = build.value([2, 2], torch.float32)
+    flipped = type(x)(x.name, build.transposed(x).meta)
+    with pytest.raises(BrokenTrace, match="something else"):
+        verify(trace_of(build, [x], (build.pointwise(aten.sin.default, flipped),)))
+
+
+def test_writes_that_change_places(build):
+    x, y = build.value([2], torch.float32), build.value([2], torch.float32)
+    for target in (x, y):
+        build.call(aten.zero_.default, (target,), None, mutates=(target.name,))
+    with pytest.raises(BrokenTrace, match="writes have changed"):
+        checked(lambda trace, context: trace.derive("", trace.ops[::-1]))(trace_of(build, [x, y], ()), CONTEXT)
+
+
+def test_simplify_drops_views_that_undo_each_other_and_dead_code(build):
+    x = build.value([2, 3], torch.float32)
+    build.pointwise(aten.cos.default, x)
+    y = build.pointwise(aten.sin.default, build.transposed(build.transposed(x)))
+    (op,) = simplify(trace_of(build, [x], ((y,), ())), CONTEXT).ops
+    assert (op.target, op.reads) == (aten.sin.default, (x.name,))
+
+
+def test_the_narrow_source_of_a_cast_is_saved(build):
+    x, grad = build.value([4], torch.float32), build.value([4], torch.float32)
+    narrow = build.call(aten.mm.default, (x, x), build.value([4], torch.bfloat16))
+    wide = build.cast(narrow, torch.float32)
+    forward = trace_of(build, [x], ((build.pointwise(aten.sin.default, wide),), (wide,)))
+    backward = trace_of(build, [wide, grad], (build.pointwise(aten.mul.Tensor, grad, wide),))
+    forward, backward = checked(recompute_cheap_values)(Pair(forward, backward), CONTEXT)
+    assert [value.name for value in forward.results[1]] == [narrow.name] and backward.ops[0].is_cast
+
+
+def test_a_value_is_deleted_after_its_last_use(build):
+    x = build.value([2], torch.float32)
+    first = build.pointwise(aten.sin.default, x)
+    trace = delete_after_last_use(trace_of(build, [x], (build.pointwise(aten.cos.default, first),)))
+    verify(trace)
+    assert [op.sym.name for op in trace.ops] == ["sin", "cos", "python_del"]
+    with pytest.raises(BrokenTrace, match="after it is deleted"):
+        verify(trace.derive("", [*trace.ops, Op.call(aten.sin.default, (first,), build.like(x.meta))]))
