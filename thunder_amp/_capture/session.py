@@ -21,6 +21,7 @@ from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.lookaside import Lookaside, Lookasides
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.tensor_guards import guard_input, guard_refused
 from thunder_amp._capture.python.thunders_own import ThundersOwn
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.result import Capture
@@ -166,10 +167,10 @@ class _Session:
                     added = self.fakes.add(real, source.path)
             except UnsupportedError:
                 with no_function_modes():
-                    self.guards.refused_tensor(real)
+                    guard_refused(self.guards, source)
                 raise
             with no_function_modes():
-                self.guards.tensor(real, added.value.meta)
+                guard_input(self.guards, source, added.value.meta)
         return self.fakes.inputs[id(real)]
 
     # The steps of a capture.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_amp._capture.python import facts
 from thunder_amp._capture.python.guards import MISSING, Guards, Source
 from thunder_amp._capture.python.journal import base_container
 from thunder_amp._capture.python.literals import is_literal
@@ -40,7 +41,7 @@ def call_method(
         guards.hashed(args[0])
         return keyed(machine, container, *args)
     source = guards.source(container)
-    if len(args) == 1 and (untouched := guards.untouched(container)) is not None:
+    if len(args) == 1 and (untouched := facts.untouched(guards, container)) is not None:
         if (answer := _read_one(guards, untouched, name, args[0])) is not MISSING:
             return answer
     # A write is replayed later, so it gets a copy of the items that its argument has now.
@@ -89,15 +90,15 @@ def _read_one(guards: Guards, source: Source, name: str, key: Any) -> Any:
     """An item, a slice or a test of membership, guarded by itself. MISSING if it is none of those."""
     container = source.value
     if name == "__getitem__" and type(key) is slice and is_literal(key) and isinstance(container, (list, tuple)):
-        return guards.element(source, key)
+        return facts.element(guards, source, key)
     if name == "__getitem__" and type(key) in (int, torch.SymInt) and isinstance(container, _SEQUENCES):
         length = base_container(container).__len__(container)
-        return guards.element(source, int(key)) if -length <= key < length else MISSING
+        return facts.element(guards, source, int(key)) if -length <= key < length else MISSING
     if name == "__contains__" and is_literal(key):
         if isinstance(container, (set, frozenset)) or all(
             map(is_literal, base_container(container).__iter__(container))
         ):
-            return guards.contains(source, key)
+            return facts.contains(guards, source, key)
     return MISSING
 
 

@@ -25,7 +25,7 @@ from thunder_amp._capture.python.arrays import Arrays, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
 from thunder_amp._capture.python.literals import COMPARED, SINGLETONS, is_literal, same
 from thunder_amp._capture.python.symbols import LARGEST_SYMBOL
-from thunder_amp._ir import Number, TensorMeta
+from thunder_amp._ir import Number
 
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -139,7 +139,7 @@ class Guards:
         ):
             self.require(f"type({code}) is int", f"{path} is no longer an int", now=code)
             self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
-            self._bind(Number.of(symbol), code, path)
+            self.bind(Number.of(symbol), code, path)
             return symbol
         if is_literal(value):
             self.require(
@@ -188,14 +188,17 @@ class Guards:
             return f"type(x := {code}) is {self.constant(kind)} and x == {constant}"
         return f"(x := {code}) is {constant} or same(x, {constant})"
 
-    def _bind(self, size: Any, code: str, path: str) -> None:
-        if isinstance(size, Number) and size.symbols == (size.name,) and size.name not in self._bound_symbols:
+    def is_unbound_symbol(self, size: Any) -> bool:
+        return isinstance(size, Number) and size.symbols == (size.name,) and size.name not in self._bound_symbols
+
+    def bind(self, size: Any, code: str, path: str) -> None:
+        if self.is_unbound_symbol(size):
             self._bound_symbols[size.name] = path
             self._assign(size.name, code)
         else:
-            self.require(f"{code} == {size}", f"{path} is no longer {self._named(size)}", about_shape=True, now=code)
+            self.require(f"{code} == {size}", f"{path} is no longer {self.named(size)}", about_shape=True, now=code)
 
-    def _named(self, code: Any) -> str:
+    def named(self, code: Any) -> str:
         """With the user's names for the symbols."""
         return re.sub(r"\w+", lambda word: self._bound_symbols.get(word[0], word[0]), str(code))
 
@@ -225,52 +228,6 @@ class Guards:
             value = self.read(code, value, path, pin=source.pinned, may_vary=True)
         source.items[key] = value
         return value
-
-    def untouched(self, container: Any) -> Source | None:
-        """The source of a container of which single facts can be guarded, in place of all its contents."""
-        source = self.source(container)
-        return source if source is not None and source.journal is None and not source.contents_guarded else None
-
-    def _method_code(self, source: Source, name: str, *arguments: str) -> str:
-        """A call of the built-in container's own method."""
-        method = self.constant(getattr(base_container(source.value), name))
-        return f"{method}({', '.join((source.variable, *arguments))})"
-
-    def element(self, source: Source, index: int | slice) -> Any:
-        """`sequence[index]`, which must exist."""
-        value = base_container(source.value).__getitem__(source.value, index)
-        code, path = self._method_code(source, "__getitem__", self.constant(index)), f"{source.path}[{index}]"
-        if type(index) is int:
-            return self.read(code, value, path)
-        items = list(value)
-        self.contents(self.alias(f"list({code})", items, path))
-        return value
-
-    def contains(self, source: Source, literal: Any) -> bool:
-        found: bool = base_container(source.value).__contains__(source.value, literal)
-        code = self._method_code(source, "__contains__", self.constant(literal))
-        self.require(f"{code} is {found}", f"whether {source.path} holds {literal!r:.60} changed")
-        return found
-
-    def length(self, container: Any) -> Any:
-        source, base = self.source(container), base_container(container)
-        if source is None:
-            return base.__len__(container)
-        growth = 0 if source.journal is None else source.journal.growth()
-        if growth is None or source.contents_guarded:
-            self.contents(source)
-            return base.__len__(container)
-        if source.length is None:
-            code = self._method_code(source, "__len__")
-            source.length = self.read(code, base.__len__(container), f"len({source.path})", may_vary=True)
-        return source.length + growth
-
-    def is_filled(self, container: Any) -> bool:
-        if (source := self.untouched(container)) is None:
-            return bool(self.length(container))
-        is_filled = bool(container)
-        self.require(f"{'' if is_filled else 'not '}{source.variable}", f"whether {source.path} is empty changed")
-        return is_filled
 
     def contents(self, source: Source) -> None:
         """Guard all that a container held before the call."""
@@ -359,48 +316,6 @@ class Guards:
             if type(key).__hash__ is not object.__hash__:
                 self.escape(key, pin=True)
 
-    def refused_tensor(self, real: torch.Tensor) -> None:
-        """Guard what may keep a tensor out of a trace."""
-        source = self._sources[id(real)]
-        for name in ("dtype", "device", "layout", "is_nested", "names"):
-            if (value := getattr(real, name, None)) is not None:
-                self.read(f"{source.variable}.{name}", value, f"{source.path}.{name}")
-
-    def tensor(self, real: torch.Tensor, meta: TensorMeta) -> None:
-        """Guard what a trace assumes of a tensor that it computes with."""
-        source = self._sources[id(real)]
-        variable, path = source.variable, source.path
-
-        def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
-            text, code = f"{name} of {path} is no longer {self._named(old)}", f"{variable}.{code}"
-            self.require(f"{code} {test}", text, about_shape=about_shape, now=code)
-
-        fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
-        fact("device", f"== {self.constant(meta.device)}", "the device", meta.device)
-        fact("requires_grad", f"is {real.requires_grad}", "requires_grad", real.requires_grad)
-        if real.requires_grad and not isinstance(real, torch.nn.Parameter):
-            self.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
-        if real.is_complex():
-            self.require(f"{variable}.is_conj() is {real.is_conj()}", f"whether {path} is conjugated changed")
-        if (
-            real.is_complex()
-            or real.is_floating_point()
-            and not (type(real) is torch.nn.Parameter and real.numel() > 1)
-        ):
-            self.require(f"{variable}.is_neg() is {real.is_neg()}", f"whether {path} is negated changed")
-        if meta.numbers:
-            fact("ndim", f"== {len(meta.shape)}", "the rank", len(meta.shape), about_shape=True)
-            for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
-                for dim, size in enumerate(sizes):
-                    if (
-                        isinstance(size, Number)
-                        and size.symbols == (size.name,)
-                        and size.name not in self._bound_symbols
-                    ):
-                        self._bind(size, f"{variable}.{method}({dim})", f"{path}.{method}({dim})")
-        fact("shape", f"== {meta.shape}", "the shape", list(meta.shape), about_shape=True)
-        fact("stride()", f"== {meta.strides}", "the stride", meta.strides, about_shape=True)
-
     def forget_sources(self) -> None:
         for source in self._sources.values():
             vars(source).clear()
@@ -416,7 +331,7 @@ class Guards:
             for part in map(ast.unparse, whole.values if is_conjunction else [whole]):  # type: ignore[attr-defined]
                 names = [name for name in self._bound_symbols if re.search(rf"\b{name}\b", part)]
                 values = ", ".join(f"{self._bound_symbols[name]!r}: {name}" for name in names)
-                text = f"the sizes no longer satisfy {self._named(part):.200}"
+                text = f"the sizes no longer satisfy {self.named(part):.200}"
                 self.require(part, text, about_shape=True, now=f"{{{values}}}")
         written = [s for s in self._sources.values() if s.journal is not None or s.written]
         written_types = {type(s.value) for s in written if not s.pinned}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python import polyfills
+from thunder_amp._capture.python import facts, polyfills
 from thunder_amp._capture.python.attributes import find
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING
 from thunder_amp._capture.python.literals import is_literal
@@ -78,7 +78,7 @@ class Iteration:
         if self._attributes.special(value, "__len__") is not None:
             return bool(self._len(value))
         if isinstance(value, CONTAINERS) and not hasattr(type(value), "__bool__"):
-            return self._guards.is_filled(value)
+            return facts.is_filled(self._guards, value)
         if hasattr(type(value), "__len__") or hasattr(type(value), "__bool__"):
             self._machine.reveal(value)
         return bool(value)
@@ -89,7 +89,7 @@ class Iteration:
         if (method := self._attributes.special(value, "__len__")) is not None:
             return self._machine.call(method, value)
         if isinstance(value, CONTAINERS):
-            return self._guards.length(value)
+            return facts.length(self._guards, value)
         if isinstance(value, _WEAK_CONTAINERS):
             self._refuse_weak_container(value)
         self._machine.reveal(value)

@@ -1,0 +1,58 @@
+"""Single facts about a container from outside. Their guards cost the same however much else it holds."""
+
+from typing import Any
+
+from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._capture.python.journal import base_container
+
+
+def untouched(guards: Guards, container: Any) -> Source | None:
+    """The source of a container of which single facts can be guarded, in place of all its contents."""
+    source = guards.source(container)
+    return source if source is not None and source.journal is None and not source.contents_guarded else None
+
+
+def _method_code(guards: Guards, source: Source, name: str, *arguments: str) -> str:
+    """A call of the built-in container's own method."""
+    method = guards.constant(getattr(base_container(source.value), name))
+    return f"{method}({', '.join((source.variable, *arguments))})"
+
+
+def element(guards: Guards, source: Source, index: int | slice) -> Any:
+    """`sequence[index]`, which must exist."""
+    value = base_container(source.value).__getitem__(source.value, index)
+    code, path = _method_code(guards, source, "__getitem__", guards.constant(index)), f"{source.path}[{index}]"
+    if type(index) is int:
+        return guards.read(code, value, path)
+    items = list(value)
+    guards.contents(guards.alias(f"list({code})", items, path))
+    return value
+
+
+def contains(guards: Guards, source: Source, literal: Any) -> bool:
+    found: bool = base_container(source.value).__contains__(source.value, literal)
+    code = _method_code(guards, source, "__contains__", guards.constant(literal))
+    guards.require(f"{code} is {found}", f"whether {source.path} holds {literal!r:.60} changed")
+    return found
+
+
+def length(guards: Guards, container: Any) -> Any:
+    source, base = guards.source(container), base_container(container)
+    if source is None:
+        return base.__len__(container)
+    growth = 0 if source.journal is None else source.journal.growth()
+    if growth is None or source.contents_guarded:
+        guards.contents(source)
+        return base.__len__(container)
+    if source.length is None:
+        code = _method_code(guards, source, "__len__")
+        source.length = guards.read(code, base.__len__(container), f"len({source.path})", may_vary=True)
+    return source.length + growth
+
+
+def is_filled(guards: Guards, container: Any) -> bool:
+    if (source := untouched(guards, container)) is None:
+        return bool(length(guards, container))
+    is_filled = bool(container)
+    guards.require(f"{'' if is_filled else 'not '}{source.variable}", f"whether {source.path} is empty changed")
+    return is_filled

@@ -1,0 +1,42 @@
+"""The guards of a tensor from outside."""
+
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._ir import TensorMeta
+
+
+def guard_refused(guards: Guards, source: Source) -> None:
+    """Guard what may keep a tensor out of a trace."""
+    for name in ("dtype", "device", "layout", "is_nested", "names"):
+        if (value := getattr(source.value, name, None)) is not None:
+            guards.read(f"{source.variable}.{name}", value, f"{source.path}.{name}")
+
+
+def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
+    """Guard what a trace assumes of a tensor that it computes with."""
+    real, variable, path = source.value, source.variable, source.path
+
+    def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
+        text, code = f"{name} of {path} is no longer {guards.named(old)}", f"{variable}.{code}"
+        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code)
+
+    fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
+    fact("device", f"== {guards.constant(meta.device)}", "the device", meta.device)
+    fact("requires_grad", f"is {real.requires_grad}", "requires_grad", real.requires_grad)
+    if real.requires_grad and not isinstance(real, torch.nn.Parameter):
+        guards.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
+    if real.is_complex():
+        guards.require(f"{variable}.is_conj() is {real.is_conj()}", f"whether {path} is conjugated changed")
+    if real.is_complex() or real.is_floating_point() and not (type(real) is torch.nn.Parameter and real.numel() > 1):
+        guards.require(f"{variable}.is_neg() is {real.is_neg()}", f"whether {path} is negated changed")
+    if meta.numbers:
+        fact("ndim", f"== {len(meta.shape)}", "the rank", len(meta.shape), about_shape=True)
+        for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
+            for dim, size in enumerate(sizes):
+                if guards.is_unbound_symbol(size):
+                    guards.bind(size, f"{variable}.{method}({dim})", f"{path}.{method}({dim})")
+    fact("shape", f"== {meta.shape}", "the shape", list(meta.shape), about_shape=True)
+    fact("stride()", f"== {meta.strides}", "the stride", meta.strides, about_shape=True)
