@@ -1,3 +1,19 @@
+import pytest
+
+
 def pytest_configure(config):
     """Running eagerly never counts as compiling. A test that expects it says so, with `pytest.warns` or a filter."""
     config.addinivalue_line("filterwarnings", "error::thunder_amp.FallbackWarning")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_passes():
+    """Each pass of each compilation has its result verified."""
+    from tests.verifier import checked
+    from thunder_amp._jit import pipeline
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("lowering", "finishing"):
+            stock = getattr(pipeline, name)
+            patch.setattr(pipeline, name, lambda backends, stock=stock: list(map(checked, stock(backends))))
+        yield

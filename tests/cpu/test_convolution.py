@@ -87,3 +87,23 @@ def test_batch_norm_its_activation_and_pooling_are_one_kernel():
     assert_like_eager(run(made, False, torch.contiguous_format, (12, 12)), thunder_amp.jit, 2**-6)
     regions = [" ".join(x.sym.name for x in op.subsymbols) for op in thunder.last_traces(made[-1])[-1].ops]
     assert any("batch_norm" in names and "silu" in names and "max_pool" in names for names in regions)
+
+
+def test_an_image_that_is_pooled_to_one_pixel_has_eagers_strides():
+    def scenario(jit):
+        first, second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1)
+        spread = jit(lambda x: F.dropout(F.interpolate(second(F.avg_pool2d(first(x), 6)), size=5)))
+        with torch.autocast("cpu"):
+            y = spread(torch.randn(2, 3, 8, 8))
+        return y, y.stride()
+
+    assert_like_eager(scenario, partitioned, ROUNDED)
+
+
+def test_an_image_of_one_column():
+    def scenario(jit):
+        layer = nn.Conv2d(8, 8, 3, stride=2, padding=1, groups=8)
+        with torch.autocast("cpu"):
+            return gradients(jit(layer)(torch.randn(2, 8, 3, 1)), layer.weight)
+
+    assert_like_eager(scenario, partitioned, ROUNDED)

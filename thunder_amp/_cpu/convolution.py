@@ -45,6 +45,8 @@ def is_native_convolution(op: Op) -> bool:
     """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision."""
     if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
         return False
+    if any(op.args[index].meta.shape[3] == 1 for index in _CONVOLUTIONS[op.target]):
+        return False  # with channels last and a stride, oneDNN gives such an image's filters a wrong gradient
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
     return is_low and meta.numel > 0 and kernels.has_native_products(meta.dtype)
@@ -65,17 +67,17 @@ class _Relayout:
         ops: list[Op] = []
         for op in trace.ops:
             images = [x for x in op.outputs if _is_image(x)]
-            can_move = (
-                all(x.meta.contiguous for x in images) and storages.mutated.isdisjoint(op.writes) and not op.views
-            )
+            is_fresh = not op.views and storages.mutated.isdisjoint(op.writes)
+            ranks_suit = all(isinstance(x, Value) and len(x.meta.shape) <= 4 for x in op.outputs)
+            can_move = is_fresh and ranks_suit and all(x.meta.contiguous for x in images)
             if not can_move or not (is_native_convolution(op) or self._follows(op)):
                 ops.append(op)
                 continue
             positions = _CONVOLUTIONS.get(op.target)
             read = [op.args[index] for index in positions] if positions else filter(_is_image, op.inputs)
             renames = {x.name: self._twin(x, op, ops, storages) for x in read}
-            # Where the layouts coincide, a convolution still gives the strides of the other to dimensions of size 1.
-            made = [x for x in op.outputs if len(x.meta.shape) == 4 and x.meta.contiguous] if positions else images
+            # Where the layouts coincide, dimensions of size 1 still get the other's strides, which later ops heed.
+            made = [x for x in op.outputs if len(x.meta.shape) == 4 and x.meta.contiguous]
             twins = {x.name: Value(self._names.numbered(), _channels_last(x.meta)) for x in made}
             output = map_leaves(lambda x: twins.get(x.name, x) if isinstance(x, Value) else x, op.output)  # noqa: B023
             ops.append(op.renamed(renames).from_bsym(output=output))
