@@ -1,10 +1,15 @@
-"""Small models, and a count of the matrix products that run."""
+"""Small models, the torch.compile backend without kernels, and a count of the matrix products that run."""
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+
+
+def dynamo(fn):
+    torch.compiler.reset()
+    return torch.compile(fn, backend="thunder_amp", fullgraph=True, options={"executors": ["torch"]})
 
 
 def mlp(inputs=4, outputs=1):

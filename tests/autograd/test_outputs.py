@@ -10,7 +10,7 @@ from torch import nn
 
 import thunder_amp
 from tests.autograd.graphs import Attach
-from tests.autograd.support import mlp
+from tests.autograd.support import dynamo, mlp
 from tests.helpers import ROUNDED, assert_like_eager, assert_same, eager, gradients, regions, unfused
 
 
@@ -20,7 +20,7 @@ def keeping_activation(net):
     return kept
 
 
-@pytest.mark.parametrize("jit", [unfused, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("jit", [unfused, dynamo, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
 def test_grad_cam_from_a_forward_hook(jit):
     def scenario(jit):
         net = mlp()

@@ -11,13 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
+from tests.autograd.support import dynamo
 from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, eager, gradients, unfused
-
-
-def dynamo(fn):
-    torch.compiler.reset()
-    return torch.compile(fn, backend="thunder_amp", fullgraph=True, options={"executors": ["torch"]})
 
 
 def penalty(score, x):
