@@ -100,10 +100,12 @@ def test_an_image_that_is_pooled_to_one_pixel_has_eagers_strides():
     assert_like_eager(scenario, partitioned, ROUNDED)
 
 
-def test_an_image_of_one_column():
+@pytest.mark.parametrize("width, padding", [(1, 1), (3, 0)])
+def test_an_image_or_a_result_of_one_column(width, padding):
     def scenario(jit):
-        layer = nn.Conv2d(8, 8, 3, stride=2, padding=1, groups=8)
+        layer = nn.Conv2d(40, 80, 3, stride=(1, 2), padding=(1, padding), groups=40)
         with torch.autocast("cpu"):
-            return gradients(jit(layer)(torch.randn(2, 8, 3, 1)), layer.weight)
+            y = jit(layer)(torch.randn(2, 40, 16, width))
+        return y, gradients(y, layer.weight)
 
     assert_like_eager(scenario, partitioned, ROUNDED)

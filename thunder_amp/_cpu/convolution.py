@@ -45,8 +45,9 @@ def is_native_convolution(op: Op) -> bool:
     """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision."""
     if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
         return False
-    if any(op.args[index].meta.shape[3] == 1 for index in _CONVOLUTIONS[op.target]):
-        return False  # with channels last and a stride, oneDNN gives such an image's filters a wrong gradient
+    images = (op.args[0], op.output) if op.target is aten.convolution.default else op.args[:2]
+    if any(image.meta.shape[3] == 1 for image in images):
+        return False  # with channels last and a stride, oneDNN gives garbage for images of one column
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
     return is_low and meta.numel > 0 and kernels.has_native_products(meta.dtype)
