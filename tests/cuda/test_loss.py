@@ -45,7 +45,7 @@ def test_values_and_gradients(name, dtype, returns_logits, executor, monkeypatch
 
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
     forward = str(thunder.last_traces(made[-1])[-1])
-    assert "= _log_softmax" not in forward and ("blocked_softmax" in forward) != returns_logits
+    assert "aten._log_softmax" not in forward and ("blocked_softmax" in forward) != returns_logits
 
 
 @pytest.mark.parametrize("executor", [NVFUSER, pytest.param("inductor", marks=needs_triton)])

@@ -8,7 +8,7 @@ from thunder_amp._fusion.fusible import PRODUCTS
 from thunder_amp._fusion.partition import Group, partition
 from thunder_amp._fusion.region import Body, Region
 from thunder_amp._fusion.registry import thunder_executor
-from thunder_amp._ir import Number, Op, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Number, Op, Site, Trace, Value, eliminate_dead_code
 from thunder_amp._transforms.passes import Context
 
 
@@ -28,7 +28,15 @@ def _region(group: Group, needed: set[str], name: str) -> Op:
     region = Region(name, group.backend, Body(group.ops, list(tensors.values()), symbols, outputs))
     symbol = Symbol(name, id=name, is_fusion=True, executor=thunder_executor(group.backend.name))
     args = [*tensors.values(), *(Number(symbol, (symbol,)) for symbol in symbols)]
-    return Op.call(region, args, outputs, sym=symbol, subsymbols=group.ops, _call_ctx={name: region})
+    return Op.call(
+        region,
+        args,
+        outputs,
+        sym=symbol,
+        subsymbols=group.ops,
+        site=Site(module=group.ops[-1].site.module),
+        _call_ctx={name: region},
+    )
 
 
 def fuse(trace: Trace, context: Context) -> Trace:

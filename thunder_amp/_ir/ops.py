@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import keyword
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -129,6 +130,36 @@ def _operator_symbol(operator: OpOverload) -> Symbol:
     return Symbol("_".join([*parts, name, *([] if overload == "default" else [overload])]), id=str(operator))
 
 
+_ATEN = SimpleNamespace()  # what `aten` is in a trace: the ops that traces use, each in its quickest form
+
+
+@functools.cache
+def _aten_name(operator: OpOverload) -> str | None:
+    """How a trace calls one of ATen's own operators, such as `aten.addmm` or `aten.add.Tensor`."""
+    namespace, name, overload = str(operator).split(".")
+    if (
+        namespace != "aten"
+        or keyword.iskeyword(name)
+        or keyword.iskeyword(overload)
+        or hasattr(functools.partial, overload)
+    ):
+        return None
+    if not hasattr(_ATEN, name):
+        packet = operator.overloadpacket
+        # Unlike a built-in function, a partial can hold the other overloads as attributes.
+        setattr(
+            _ATEN, name, functools.partial(_quickest(packet.default) if "default" in packet.overloads() else packet)
+        )
+    if overload == "default":
+        return f"aten.{name}"
+    setattr(getattr(_ATEN, name), overload, _quickest(operator))
+    return str(operator)
+
+
+def _quickest(operator: OpOverload) -> Callable[..., Any]:
+    return _DIRECT_CALLS.get(operator, operator._op)
+
+
 @dataclass(eq=False, repr=False)
 class Op(BoundSymbol):
     """A bound symbol that can run: `target` is an ATen operator or any other callable.
@@ -240,6 +271,14 @@ class Op(BoundSymbol):
         return name
 
     @functools.cached_property
+    def _callee(self) -> str:
+        if self.is_cast:
+            return f"prims.{self.sym.name}"
+        if isinstance(self.target, OpOverload) and self.sym is _operator_symbol(self.target):
+            return _aten_name(self.target) or str(self.sym.name)
+        return str(self.sym.name)
+
+    @functools.cached_property
     def _printed(self) -> tuple[str, dict[str, Any]]:
         objects: dict[str, Any] = {}
         arguments = [self._code(arg, objects) for arg in self.args]
@@ -248,7 +287,7 @@ class Op(BoundSymbol):
             return f"del {', '.join(arguments)}", objects
         if self.sym is prims.python_return:
             return f"return {arguments[0]}", objects
-        line = f"{'prims.' * self.is_cast}{self.sym.name}({', '.join(arguments)})"
+        line = f"{self._callee}({', '.join(arguments)})"
         if self.outputs:
             pattern = map_leaves(lambda x: x if isinstance(x, Proxy) else _IGNORED, self.output)
             line = f"{self._code(pattern, objects)} = {line}"
@@ -265,7 +304,9 @@ class Op(BoundSymbol):
             return {}, _RUNNABLE_CASTS, {}
         if self.target is None:
             return {}, {}, self._printed[1]
-        direct = _DIRECT_CALLS.get(self.target, self.target._op) if isinstance(self.target, OpOverload) else None
+        if self._callee.startswith("aten."):
+            return {}, {"aten": _ATEN}, self._printed[1]
+        direct = _quickest(self.target) if isinstance(self.target, OpOverload) else None
         return {}, {self.sym.name: direct or self.target}, self._printed[1]
 
 

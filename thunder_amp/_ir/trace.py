@@ -1,7 +1,8 @@
 """A Thunder trace made of our ops."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from thunder.core import prims
@@ -9,8 +10,20 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy
 from thunder.core.trace import TraceCtx, TraceProvenance
 
+from thunder_amp._ir.layout import wrapped
 from thunder_amp._ir.ops import Op, leaves
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Named, Names
+
+
+def _with_module_headers(lines: Iterable[Any]) -> Iterator[Any]:
+    """Each line at which another module begins says so."""
+    current = ""
+    for line in lines:
+        module = line.site.module if isinstance(line, Op) and line.sym is not prims.python_del else None
+        if module is not None and module != current:
+            current = module
+            line = line.from_bsym(header=f"{line.header}\nIn {module or 'the outermost module'}".lstrip())
+        yield line
 
 
 class Trace(TraceCtx):
@@ -53,8 +66,12 @@ class Trace(TraceCtx):
         return {x.name: x for x in defined if isinstance(x, Proxy)}
 
     def python(self, *, print_depth: int = 1, include_decorators: bool = False) -> str:
+        shown = copy.copy(self)
+        shown.scopes = list(self.scopes)
+        shown.bound_symbols = list(_with_module_headers(self.bound_symbols))
         # The runtime switches autocast and grad mode off more cheaply than Thunder's decorators.
-        return str(super().python(print_depth=print_depth, include_decorators=False))
+        text = TraceCtx.python(shown, print_depth=print_depth, include_decorators=False)
+        return "\n".join(map(wrapped, text.split("\n")))
 
     def python_ctx(self) -> dict[str, Any]:
         return {**SIZE_FUNCTIONS, **super().python_ctx()}

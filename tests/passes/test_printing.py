@@ -1,0 +1,26 @@
+"""Printed traces can be read."""
+
+import pytest
+import thunder
+import torch
+from torch import nn
+
+from tests.helpers import unfused
+from thunder_amp._ir.layout import WIDTH, wrapped
+
+
+def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():
+    model = unfused(nn.Sequential(*(nn.Linear(4, 4) for _ in range(30))))
+    with torch.autocast("cpu"):
+        model(torch.randn(2, 4)).sum().backward()
+    forward, backward = str(thunder.last_traces(model)[-1]), str(thunder.last_backward_traces(model)[-1])
+    assert "= aten.addmm(" in forward and "= aten.sum.dim_IntList(" in backward and "# In 29\n" in forward
+    assert max(len(line.partition("#")[0].rstrip()) for line in f"{forward}\n{backward}".splitlines()) <= WIDTH
+
+
+@pytest.mark.parametrize("item", ["1", "'a, (b  # c'", '"it\'s, "', "[1, (2, 3)]"])
+def test_a_wrapped_line_means_the_same(item):
+    line = f"x = ({', '.join([item] * 60)})  # a note, with a comma"
+    before, after = {}, {}
+    exec(line, before), exec(wrapped(line), after)
+    assert after["x"] == before["x"] and wrapped(line).count("\n") > 0
