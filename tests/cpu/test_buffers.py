@@ -114,6 +114,7 @@ def test_a_result_is_an_ordinary_tensor():
             torch.UntypedStorage._new_shared_fd_cpu(*shared.untyped_storage()._share_fd_cpu_())
         )
         del shared
+        forward(compiled).view(torch.int16).numpy()
         forward(compiled).resize_(1024, WIDTH).zero_()
         forward(compiled).untyped_storage().resize_(0)
         assert_same(forward(compiled, x=x * 2), forward(compiled, x=x * 2).clone(), 0)
@@ -180,3 +181,13 @@ def test_buffers_go_with_the_last_function_that_uses_them(monkeypatch):
     del model
     gc.collect()
     assert thunder_amp.cache_info().bytes == 0
+
+
+def test_a_released_slab_goes_with_its_last_tensor():
+    model = warm(partitioned(mlp()))
+    forward(model).sum().backward()
+    allocation = weakref.ref(pool.POOL._slab.memory.obj.storage)
+    thunder_amp.clear_cache()
+    assert allocation() is not None
+    model.zero_grad()
+    assert allocation() is None

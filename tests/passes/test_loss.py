@@ -177,3 +177,14 @@ def test_with_real_kernels_no_allocation_is_as_large_as_the_logits(monkeypatch):
         made[-1](*batch(100))[0].backward()
     sizes = [event.nbytes() for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     assert 0 < max(sizes) < 300 * CLASSES * 2 / 2
+
+
+def test_the_input_of_a_frozen_layer_may_be_written_before_the_backward():
+    def scenario(jit):
+        head, source = nn.Linear(16, CLASSES).requires_grad_(False), torch.randn(24, 16, requires_grad=True)
+        x = source * 2
+        loss = jit(lambda x: F.cross_entropy(head(x), torch.arange(24)))(x)
+        x.zero_()
+        return gradients(loss, source)
+
+    assert_like_eager(scenario, partitioned)

@@ -109,7 +109,7 @@ class Pool:
                 size = block.event[1]
                 self._note(block.event, -size)
                 if block.slab is not None:
-                    block.slab.give_back(block.offset, size)
+                    block.slab.holes.give_back(block.offset, size)
 
     def _note(self, event: placement.Event, change: int) -> None:
         number, _, is_gradient = event
@@ -164,6 +164,11 @@ class Pool:
         if slab is not None:
             BUDGET.buffers -= slab.nbytes
             slab.retire()
+            # The pool may never be called again, so each of its blocks now answers for itself.
+            for key, block in list(self._blocks.items()):
+                if block.slab is slab:
+                    self._blocks[key] = block._replace(slab=None)
+                    slab.discard_with(block.reference(), block.offset, block.event[1])
 
     def release(self, wait: bool = True) -> None:
         """Keep nothing. Tensors that are alive stay as they are."""

@@ -1,6 +1,7 @@
 """One allocation from torch, and the blocks that are lent out of it."""
 
 import ctypes
+import weakref
 
 import torch
 
@@ -15,17 +16,19 @@ class Slab:
         memory = (ctypes.c_char * nbytes).from_address(self._address)
         memory.storage = storage  # type: ignore[attr-defined]  # so every slice keeps the allocation alive
         self.memory = memoryview(memory).cast("B")
-        self._retired = False
         pages.prefer_huge(self._address, nbytes)
-
-    def give_back(self, offset: int, size: int) -> None:
-        if self._retired:
-            pages.discard(self._address + offset, size)
-        else:
-            self.holes.give_back(offset, size)
 
     def retire(self) -> None:
         """Lend no more. The allocation lasts as long as its last block, but only those blocks' pages stay."""
-        self._retired = True
         for start, end in self.holes:
-            pages.discard(self._address + start, end - start)
+            self._discard(start, end - start)
+
+    def discard_with(self, holder: object | None, offset: int, size: int) -> None:
+        """Give a block's pages back when its holder dies."""
+        if holder is None:
+            self._discard(offset, size)
+        else:
+            weakref.finalize(holder, self._discard, offset, size).atexit = False
+
+    def _discard(self, offset: int, size: int) -> None:
+        pages.discard(self._address + offset, size)

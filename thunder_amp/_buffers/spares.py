@@ -25,9 +25,10 @@ class _Spare:
         return holders_of(self.storage) == 1 and sys.getrefcount(self.storage) <= self.references
 
     def is_as_made(self) -> bool:
-        """Its last holder may have resized it, or moved it to memory that another process reads."""
+        """Its last holder may have resized it, had NumPy fix its size, or shared it with another process."""
         storage = self.storage
-        return storage.nbytes() == self.nbytes and not storage.is_shared() and storage.data_ptr() == self.address
+        is_private = storage.resizable() and not storage.is_shared()
+        return is_private and storage.nbytes() == self.nbytes and storage.data_ptr() == self.address
 
 
 class Spares:

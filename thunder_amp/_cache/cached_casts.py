@@ -27,6 +27,9 @@ class CachedCasts:
         with STORE.lock:
             self._lookups = [STORE.shortcuts[r.dtype, r.layout, lifetime].get for r in self.requests]
 
+    def asking(self, requests: Sequence[Request]) -> "CachedCasts":
+        return CachedCasts(requests, self.lifetime, self.pooled)
+
     def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
         """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
         if STORE.holds_cuda and is_capturing():

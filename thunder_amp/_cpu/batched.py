@@ -18,7 +18,7 @@ _LEAST_WORK = 1 << 22
 _MOST_ELEMENTS = 1 << 17  # of a right factor, which must stay in a core's own cache
 
 
-def is_small_batch(op: Op) -> bool:
+def is_batch_of_small_products(op: Op) -> bool:
     if op.target is not torch.ops.aten.bmm.default or op.kwargs or not op.output.meta.contiguous:
         return False
     a, b = (x.meta for x in op.args)

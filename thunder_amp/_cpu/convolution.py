@@ -46,7 +46,9 @@ def is_native_convolution(op: Op) -> bool:
     if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
         return False
     images = (op.args[0], op.output) if op.target is aten.convolution.default else op.args[:2]
-    if any(image.meta.shape[3] == 1 for image in images):
+    stride = op.args[3 if op.target is aten.convolution.default else 4][-1]
+    widths = [image.meta.shape[3] for image in images]
+    if 1 in widths or (stride != 1 and not all(type(width) is int for width in widths)):
         return False  # with channels last and a stride, oneDNN gives garbage for images of one column
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
@@ -194,7 +196,7 @@ def pack_filters(pair: Pair, context: Context) -> Pair:
             changed |= {
                 op: Op.call(packed_convolution, (*op.args[:3], geometry), op.output, site=op.site) for op in readers
             }
-        changed[lookup] = lookup.from_bsym(target=CachedCasts(requests, lookup.target.lifetime))
+        changed[lookup] = lookup.from_bsym(target=lookup.target.asking(requests))
     if not any(op.target is packed_convolution for op in changed.values()):
         return pair
     return Pair(trace.derive("Packing of filters", [changed.get(op, op) for op in trace.ops]), None)

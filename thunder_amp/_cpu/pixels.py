@@ -41,7 +41,8 @@ def pixelwise_convolution_backward(
         x_grad = _new_image(x, x.shape[1])
         torch.mm(rows, weight.flatten(1), out=_pixels(x_grad))
     if wanted[1]:
-        weight_grad = _buffers.empty(weight.shape, weight.dtype)
+        inputs = x.shape[1]  # as the convolution's own gradient, it has the strides of channels last
+        weight_grad = _buffers.empty_strided(weight.shape, (inputs, 1, inputs, inputs), weight.dtype)
         torch.mm(rows.t(), _pixels(x), out=weight_grad.flatten(1))
     return x_grad, weight_grad, rows.sum(0) if wanted[2] else None
 

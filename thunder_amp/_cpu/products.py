@@ -8,9 +8,10 @@ import torch
 
 from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import kernels, small_batch
-from thunder_amp._cpu.batched import is_small_batch, small_bmm
+from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
+from thunder_amp._transforms.matmul import is_linear
 from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def _kernel_for(op: Op) -> Callable[..., torch.Tensor] | None:
         return _WIDENED[op.target]
     if _is_tall_and_transposed(op):
         return kernels.tall_mm
-    return small_bmm if is_small_batch(op) else None
+    return small_bmm if is_batch_of_small_products(op) else None
 
 
 def choose_products(trace: Trace, context: Context) -> Trace:
@@ -83,11 +84,8 @@ def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
     products = []
     for operand in operands:
         for op in flow.readers(operand):
-            has_plain_bias = len(op.args) == 2 or (op.target is aten.addmm.default and len(op.args[0].meta.shape) == 1)
             is_weight = [x.name == operand.name for x in op.inputs] == [False] * (len(op.inputs) - 1) + [True]
-            if not (_is_large_product(op) and op.target is not aten.bmm.default and has_plain_bias and is_weight):
-                return None
-            if len(op.args) == 3 and op.args[0].meta.shape != op.output.meta.shape[1:]:
+            if not (is_linear(op) and _is_large_product(op) and is_weight):
                 return None
             products.append(op)
     return (products, transposed) if products and not copy.meta.numbers else None
@@ -127,7 +125,7 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
         if isinstance(op.target, CachedCasts) and any(layouts := [choose(copy) for copy in op.output]):
             requests = [replace(r, layout=layout) for r, layout in zip(op.target.requests, layouts, strict=True)]
             output = [renames.get(copy.name, copy) for copy in op.output]
-            changed[op] = op.from_bsym(target=CachedCasts(requests, op.target.lifetime), output=output)
+            changed[op] = op.from_bsym(target=op.target.asking(requests), output=output)
     if not changed:
         return pair
     trace = trace.derive("", [changed.get(op, op).renamed(renames) for op in trace.ops])

@@ -18,6 +18,7 @@ from thunder_amp._cpu import native
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
+from thunder_amp._transforms.matmul import is_linear
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
@@ -74,11 +75,12 @@ def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: b
     """The product and the weight's copy. `weight` is that copy, or the weight itself if the cache does not keep it."""
     if weight.dtype is x.dtype:
         return linear(x, weight, bias), weight
-    copy = _buffers.empty(weight.shape, x.dtype, _buffers.Use.WORK) if keeps_copy else None
-    if (out := _linear(x, weight, copy, bias)) is not None:
-        return out, copy
-    copy = _buffers.empty(weight.shape, x.dtype, _buffers.Use.WORK) if copy is None else copy
-    return linear(x, copy.copy_(weight), bias), copy
+    new_copy = functools.partial(_buffers.empty, weight.shape, x.dtype, _buffers.Use.WORK)
+    copy = new_copy() if keeps_copy else None
+    if (out := _linear(x, weight, copy, bias)) is None:
+        copy = (new_copy() if copy is None else copy).copy_(weight)
+        out = linear(x, copy, bias)
+    return out, copy
 
 
 def widened_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -139,7 +141,7 @@ def cast_in_products(pair: Pair, context: Context) -> Pair:
             build.call(casting_linear, args, (product.output, copy if keeps_copy else None))
             changed |= {view: [], product: [*build.ops, *[view] * keeps_copy]}
         if requests != list(lookup.target.requests):
-            changed[lookup] = [lookup.from_bsym(target=CachedCasts(requests, lookup.target.lifetime), output=copies)]
+            changed[lookup] = [lookup.from_bsym(target=lookup.target.asking(requests), output=copies)]
     if not changed or backward is None:
         return pair
     return rejoined(
@@ -157,9 +159,8 @@ def _only_product(copy: Value, flow: Flow, forward: Trace) -> tuple[Op, Op] | No
     if (view := only_reader(copy)) is None or view.target is not aten.t.default or len(copy.meta.shape) != 2:
         return None
     product = only_reader(view.output)
-    if product is None or product.target not in (aten.mm.default, aten.addmm.default) or product.kwargs:
+    if product is None or not is_linear(product):
         return None
-    *bias, x, weight = product.args
-    has_plain_bias = all(b.meta.shape == copy.meta.shape[:1] for b in bias)
-    is_plain = weight.name == view.output.name != x.name and has_plain_bias and copy.meta.example_shape[1] % 2 == 0
+    x, weight = product.args[-2:]
+    is_plain = weight.name == view.output.name != x.name and copy.meta.example_shape[1] % 2 == 0
     return (view, product) if is_plain and suits(x, copy) else None

@@ -27,6 +27,13 @@ aten = torch.ops.aten
 _REPEATING = (aten.expand.default, aten.reshape.default, aten.unsqueeze.default)
 
 
+def is_linear(op: Op) -> bool:
+    """Whether it is a product of two matrices, with at most a bias that has one number for each column."""
+    if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs:
+        return False
+    return all(bias.meta.shape == op.output.meta.shape[1:] for bias in op.args[:-2])
+
+
 def fold_batched_products(trace: Trace, context: Context) -> Trace:
     """Needs a simplified trace. Leaves no `bmm` whose second operand is a matrix, expanded."""
     flow, storages = Flow(trace), Storages(trace)

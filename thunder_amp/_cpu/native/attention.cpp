@@ -22,8 +22,6 @@ struct Problem {
   Operand q, k, v, mask, out, log_sum, out_grad, q_grad, k_grad, v_grad;
 };
 
-void store_rounded(bf16* to, __m512 x) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(x)); }
-
 void store_scaled(bf16* to, const float* from, int64_t count, float factor) {
   for (int64_t i = 0; i < count; i += kLanes) store_rounded(to + i, _mm512_loadu_ps(from + i) * factor);
 }
@@ -59,7 +57,10 @@ struct Scores {
   float* block;
 
   Scores(const Problem& problem, float scale, Scratch& scratch)
-      : p(problem), scale(scale), keys(scratch.take<Word>(steps * key_step)), block(scratch.take<float>(kQueries * kRow)) {}
+      : p(problem),
+        scale(scale),
+        keys(scratch.take<Word>(steps * key_step)),
+        block(scratch.take<float>(kQueries * kRow)) {}
 
   void load_keys(int64_t b, int64_t key_head) {
     transpose(p.k.at<bf16>(b, key_head, 0), p.k.position, p.keys, steps, keys, key_step);
@@ -106,7 +107,8 @@ struct Forward : Scores {
     pair_rows(p.v.at<bf16>(b, key_head, 0), p.v.position, p.keys, p.features, values, p.features);
     const int64_t group = p.heads / p.key_heads;
     for (int64_t h = key_head * group; h < (key_head + 1) * group; ++h)
-      for (int64_t query = 0; query < p.queries; query += kQueries) attend(b, h, query, std::min(kQueries, p.queries - query));
+      for (int64_t query = 0; query < p.queries; query += kQueries)
+        attend(b, h, query, std::min(kQueries, p.queries - query));
   }
 
   void attend(int64_t b, int64_t h, int64_t query, int64_t rows) {
@@ -135,7 +137,8 @@ struct Forward : Scores {
         }
         sums[row] = (key ? sums[row] : 0) + _mm512_reduce_add_ps(sum);
       }
-      multiply<bf16>({weights, kRow, 2}, values + key * steps, p.features, rows, p.features, (count + 1) / 2, totals, p.features, key > 0);
+      multiply<bf16>({weights, kRow, 2}, values + key * steps, p.features, rows, p.features, (count + 1) / 2, totals,
+                     p.features, key > 0);
     }
     for (int64_t row = 0; row < rows; ++row) {
       const float sum = sums[row] == 0 ? 1 : sums[row];  // a row that is masked altogether gives zeros
@@ -171,7 +174,8 @@ struct Backward : Scores {
     for (float* total : {k_grad, v_grad}) std::fill_n(total, padded(p.keys) * p.features, 0.0f);
     const int64_t group = p.heads / p.key_heads;
     for (int64_t h = key_head * group; h < (key_head + 1) * group; ++h)
-      for (int64_t query = 0; query < p.queries; query += kQueries) differentiate(b, h, query, std::min(kQueries, p.queries - query));
+      for (int64_t query = 0; query < p.queries; query += kQueries)
+        differentiate(b, h, query, std::min(kQueries, p.queries - query));
     for (int64_t key = 0; key < p.keys; ++key) {
       store_scaled(p.k_grad.at<bf16>(b, key_head, key), k_grad + key * p.features, p.features, scale);
       store_scaled(p.v_grad.at<bf16>(b, key_head, key), v_grad + key * p.features, p.features, 1);
@@ -209,7 +213,8 @@ struct Backward : Scores {
           store_rounded(score_grads + i, weight * (_mm512_loadu_ps(weight_grads + i) - expected[row]));
         }
       }
-      multiply<bf16>({score_grads, kRow, 2}, key_rows + key * steps, p.features, rows, p.features, (count + 1) / 2, q_grad, p.features, key > 0);
+      multiply<bf16>({score_grads, kRow, 2}, key_rows + key * steps, p.features, rows, p.features, (count + 1) / 2,
+                     q_grad, p.features, key > 0);
       add_for_keys(weights, grad_rows, rows, count, v_grad + key * p.features);
       add_for_keys(score_grads, query_rows, rows, count, k_grad + key * p.features);
     }

@@ -21,6 +21,10 @@ __m512 widened(const bf16* from, __mmask16 lanes = 0xffff) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from)), 16));
 }
 
+void store_rounded(bf16* to, __m512 x, __mmask16 lanes = 0xffff) {
+  _mm256_mask_storeu_epi16(to, lanes, (__m256i)_mm512_cvtneps_pbh(x));
+}
+
 __m512 add_product(__m512 sum, const float* a, __m512i b) {
   return _mm512_fmadd_ps(_mm512_set1_ps(*a), _mm512_castsi512_ps(b), sum);
 }

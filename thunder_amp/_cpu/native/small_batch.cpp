@@ -16,10 +16,6 @@ Word* scratch(int64_t words) {
   return memory.data() + -(reinterpret_cast<uintptr_t>(memory.data()) / sizeof(Word)) % kLanes;
 }
 
-void store_rounded(bf16* to, __m512 x, __mmask16 lanes) {
-  _mm256_mask_storeu_epi16(to, lanes, (__m256i)_mm512_cvtneps_pbh(x));
-}
-
 void round_block(const float* from, bf16* to, int64_t stride, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows * stride; row += stride)
     for (int64_t i = 0; i < columns; i += kLanes)
@@ -47,7 +43,8 @@ void dot_products(const bf16* x, const bf16* weight, int64_t inputs, int64_t cou
         const __m512bh w = (__m512bh)_mm512_maskz_loadu_epi32(output + j < count ? lanes : 0, part);
 #pragma GCC unroll 4
         for (int row = 0; row < Rows; ++row)
-          sums[j][row] = _mm512_dpbf16_ps(sums[j][row], w, (__m512bh)_mm512_maskz_loadu_epi32(lanes, x + row * inputs + i));
+          sums[j][row] =
+              _mm512_dpbf16_ps(sums[j][row], w, (__m512bh)_mm512_maskz_loadu_epi32(lanes, x + row * inputs + i));
       }
     }
 #pragma GCC unroll 16
@@ -113,19 +110,20 @@ extern "C" void linear(const void* problem) {
 extern "C" void weight_gradient(const bf16* grad, const bf16* x, float* out, int64_t rows, int64_t inputs,
                                 int64_t outputs, int64_t threads) {
   constexpr int64_t kHeight = 8, kWidth = 16 * kLanes;  // small, so that memory is written while the products run
-  const int64_t width = padded(inputs), height = padded(outputs), steps = (rows + 1) / 2;
+  const int64_t width = padded(inputs), steps = (rows + 1) / 2;
 #pragma omp parallel num_threads(threads)
   {
-    Word* right = scratch(steps * (width + height));
+    Word* right = scratch(steps * (width + kLanes));
     Word* left = right + steps * width;
     pair_rows(x, inputs, rows, inputs, right, width);
-    pair_rows(grad, outputs, rows, outputs, left, height);
 #pragma omp for
-    for (int64_t at = 0; at < outputs; at += kHeight)
+    for (int64_t at = 0; at < outputs; at += kHeight) {
+      const int64_t count = std::min(kHeight, outputs - at);
+      pair_rows(grad + at, outputs, rows, count, left, kLanes);
       for (int64_t start = 0; start < inputs; start += kWidth) {
-        const int64_t count = std::min(kHeight, outputs - at), length = std::min(kWidth, inputs - start);
+        const int64_t length = std::min(kWidth, inputs - start);
         alignas(64) float sums[kHeight * kWidth];
-        const Left<bf16> transposed{reinterpret_cast<bf16*>(left + at), 2, 2 * height};
+        const Left<bf16> transposed{reinterpret_cast<bf16*>(left), 2, 2 * kLanes};
         multiply(transposed, right + start, width, count, padded(length), steps, sums, kWidth, false);
         for (int64_t row = 0; row < count; ++row)
           for (int64_t i = 0; i < length; i += kLanes) {
@@ -134,5 +132,6 @@ extern "C" void weight_gradient(const bf16* grad, const bf16* x, float* out, int
             _mm512_mask_storeu_epi32(to, first(length - i), _mm512_slli_epi32(_mm512_cvtepu16_epi32(rounded), 16));
           }
       }
+    }
   }
 }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_amp._ir import Flow, Op, Trace, Value
+from thunder_amp._transforms.matmul import is_linear
 
 aten = torch.ops.aten
 
@@ -194,9 +195,7 @@ class Matcher:
     def layer(self, loss: Loss) -> Layer | None:
         """The output layer, if nothing but the loss needs its result."""
         product = self._flow.maker(loss.logits)
-        if product is None or product.target not in (aten.mm.default, aten.addmm.default) or product.kwargs:
-            return None
-        if len(product.args) == 3 and product.args[0].meta.shape != product.output.meta.shape[1:]:
+        if product is None or not is_linear(product):
             return None
         if any(len(self._readers(op.args[0])) != 1 for op in (*loss.path, loss.softmax)):
             return None

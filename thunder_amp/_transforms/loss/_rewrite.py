@@ -1,6 +1,7 @@
 """Puts the fused loss in the place of each cross-entropy that was found."""
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def fuse_losses(pair: Pair, context: Context) -> Pair:
     if not any(op.target is aten.nll_loss_forward.default for op in pair.forward.ops):
         return pair
     forward, backward = aligned(pair)
-    matcher, memory = Matcher(forward, backward), _Memory(Pair(forward, backward))
+    matcher, memory = Matcher(forward, backward), _Memory(Pair(forward, backward), context.weights)
     order = {op: index for index, op in enumerate(forward.ops)}
     replacements: dict[Op, list[Op]] = {}
     for loss in matcher.losses():
@@ -42,12 +43,12 @@ def fuse_losses(pair: Pair, context: Context) -> Pair:
 class _Memory:
     """Who else may write into what the fused loss reads later than the plain one did."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: Pair, weights: Container[str]) -> None:
         outputs, saved = pair.forward.results
         self._storages = storages = Storages(pair.forward)
         self._backward = pair.backward and Storages(pair.backward)
         self._returned = storages.groups(x.name for x in outputs) - {Storages.INPUTS}
-        self._saved = storages.groups(x.name for x in saved)
+        self._saved, self._weights = {storages.base(x.name) for x in saved}, weights
 
     def _is_mutated(self, value: Value) -> bool:
         return self._storages.group(value.name) in self._storages.mutated
@@ -64,8 +65,9 @@ class _Memory:
 
     def can_repeat(self, layer: Layer) -> bool:
         operands = layer.product.args
-        newly_saved = self._storages.groups(x.name for x in operands) - self._saved if self._backward else set()
-        return not any(map(self._is_mutated, operands)) and newly_saved.isdisjoint(self._returned)
+        bases = {self._storages.base(x.name) for x in operands if self.is_callers(x)} if self._backward else set()
+        # The backward would read them, and eager's does not.
+        return not any(map(self._is_mutated, operands)) and all(x in self._saved or x in self._weights for x in bases)
 
 
 class _Rewriter:
