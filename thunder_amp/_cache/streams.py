@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from thunder_amp._torch.cuda import raw_stream_getter
+
 from .contents import Unchanged
 from .records import Copy
 
@@ -23,5 +25,5 @@ def adopt(copy: Copy) -> Unchanged:
         stream.wait_stream(copy.streams[0])
         copy.tensor.record_stream(stream)
         copy.streams.append(stream)
-    current, device, raw = torch._C._cuda_getCurrentRawStream, stream.device_index, stream.cuda_stream
+    current, device, raw = raw_stream_getter(), stream.device_index, stream.cuda_stream
     return lambda _: current(device) == raw

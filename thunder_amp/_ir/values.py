@@ -202,6 +202,12 @@ class Names:
         self.taken.add(name)
         return name
 
+    def for_tensor(self, path: str) -> str:
+        """`t_h_0_attn_weight` for `self.transformer.h.0.attn.weight`: what all layers have in common is left out."""
+        parts = path.removeprefix("self.").split(".")
+        first_number = next((index for index, part in enumerate(parts) if part.isdigit()), 0)
+        return self.like("_".join(["t", *parts[max(first_number - 1, 0) :]]))
+
     def like(self, text: str) -> str:
         """A free name that reads like `text`."""
         name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.tracing import TracingContext, tracing_context
 
 
@@ -39,6 +40,20 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
+
+
+def generates(op: OpOverload) -> bool:
+    """Whether it writes code for the op, rather than call torch's kernel."""
+    from torch._inductor import lowering
+
+    return op in decompositions() or (op in lowering.lowerings and op not in lowering.fallbacks)
+
+
+def fused_multiply_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    from torch._inductor.inductor_prims import fma
+
+    result: torch.Tensor = fma(a, b, c)
+    return result
 
 
 def stored(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

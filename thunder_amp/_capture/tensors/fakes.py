@@ -156,7 +156,7 @@ class Fakes:
                 strides = self._strides(real, shape, path)
             dtype, device, requires_grad, is_leaf = real.dtype, real.device, real.requires_grad, real.is_leaf
             is_conj, is_neg = real.is_conj(), real.is_neg()
-            name = self._names.like(f"t_{path}")
+            name = self._names.for_tensor(path)
             Value(name, TensorMeta.of(real))  # refuses what Thunder cannot hold, before a fake needs that device
             with self.mode, self.python_kernels(), torch.enable_grad():
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_amp._torch.inductor import fused_multiply_add
+
 aten = torch.ops.aten
 
 # Taylor's series of erf(x) / x in the square of x, highest power first. It has float32's accuracy up to the bound.
@@ -44,9 +46,7 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
 
 
 def _addcmul(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    from torch._inductor.inductor_prims import fma
-
-    return fma(value * a, b, x)
+    return fused_multiply_add(value * a, b, x)
 
 
 def _coarse_tanh(x: Tensor) -> Tensor:

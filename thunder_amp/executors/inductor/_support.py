@@ -10,6 +10,7 @@ from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
 from thunder_amp._fusion.fusible import FUSIBLE, PRODUCTS
 from thunder_amp._ir import leaves
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.inductor import generates
 
 aten = torch.ops.aten
 
@@ -62,8 +63,6 @@ def _regroups(before: torch.Tensor, after: torch.Tensor) -> bool:
 
 
 def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    from torch._inductor import decomposition, lowering
-
     dtypes = {x.dtype for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
     named = {x for x in leaves((args, kwargs)) if isinstance(x, torch.dtype)}
     if op is aten._to_copy.default and dtypes == {torch.uint8} and args[0].is_cpu:  # a dropout mask
@@ -86,5 +85,4 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return len(args) == 2 and not kwargs and args[0].dtype is torch.float32
     if op.overloadpacket in FUSIBLE:
         return True
-    generated = op in decomposition.select_decomp_table() or (op in lowering.lowerings and op not in lowering.fallbacks)
-    return op.overloadpacket in POINTWISE and generated
+    return op.overloadpacket in POINTWISE and generates(op)

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._refs.nn.functional  # importing registers decompositions
-import torch._refs.special
 from torch import Tensor
 
 from thunder_amp._torch.decompositions import decomposition_table
