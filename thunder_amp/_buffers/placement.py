@@ -16,38 +16,31 @@ class Holes:
     """
 
     def __init__(self, size: int) -> None:
-        self._starts, self._ends = [0], [size]
+        # Starts and ends, in order. Each change is one assignment, which Ctrl-C cannot leave half done.
+        self._holes = [(0, size)]
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        return zip(self._starts, self._ends, strict=True)
+        return iter(self._holes)
 
     def take(self, size: int, from_top: bool) -> int | None:
         """The offset of a new block, or None if no hole is large enough."""
-        starts, ends = self._starts, self._ends
-        for index in reversed(range(len(starts))) if from_top else range(len(starts)):
-            start, end = starts[index], ends[index]
-            if end - start < size:
-                continue
-            if end - start == size:
-                del starts[index], ends[index]
-            elif from_top:
-                ends[index] = end - size
-            else:
-                starts[index] = start + size
-            return end - size if from_top else start
+        holes = self._holes
+        for index in reversed(range(len(holes))) if from_top else range(len(holes)):
+            start, end = holes[index]
+            if end - start >= size:
+                rest = (start, end - size) if from_top else (start + size, end)
+                holes[index : index + 1] = [rest] if end - start > size else []
+                return end - size if from_top else start
         return None
 
     def give_back(self, offset: int, size: int) -> None:
-        starts, ends = self._starts, self._ends
-        index, end = bisect.bisect(starts, offset), offset + size
-        if index < len(starts) and starts[index] == end:
-            del starts[index]
-            end = ends.pop(index)
-        if index and ends[index - 1] == offset:
-            ends[index - 1] = end
-        else:
-            starts.insert(index, offset)
-            ends.insert(index, end)
+        holes, start, end = self._holes, offset, offset + size
+        first = last = bisect.bisect(holes, (start, end))
+        if last < len(holes) and holes[last][0] == end:
+            end, last = holes[last][1], last + 1
+        if first and holes[first - 1][1] == start:
+            start, first = holes[first - 1][0], first - 1
+        holes[first:last] = [(start, end)]
 
 
 def peak(events: Sequence[Event]) -> int:
