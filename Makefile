@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Installs nothing, so that it works offline: it uses .venv if there is one, and else $(PYTHON) as it is.
 gpu:
