@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_amp
+from tests.cuda import launches
 from tests.cuda.support import needs_cuda, needs_gpu, needs_nvfuser, needs_triton, randn
 from tests.helpers import ROUNDED, assert_like_eager, gradients
 from thunder_amp._transforms.loss import _blocks
@@ -54,11 +55,15 @@ def test_the_logits_are_never_whole(executor, monkeypatch):
     head, x = nn.Linear(32, 16 * CLASSES).cuda(), randn(512, 32)
     labels = torch.randint(CLASSES, (512,)).cuda()
     compiled = thunder_amp.jit(lambda x, y: F.cross_entropy(head(x).float(), y), executors=[executor])
+
+    def train():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = compiled(x, labels)
+        loss.backward()
+
     for _ in range(2):  # the first call tunes kernels, on memory of its own
         head.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = compiled(x, labels)
-        loss.backward()
+        launches.count(train)  # the stand-in's values would take memory too
     assert torch.cuda.max_memory_allocated() - before < 512 * 16 * CLASSES * 2 / 2

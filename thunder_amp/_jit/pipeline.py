@@ -16,6 +16,7 @@ from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import foreign
 from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms.grad_mode import restore_grad_mode
 from thunder_amp._transforms.loss import fuse_losses
 from thunder_amp._transforms.matmul import fold_batched_products
 from thunder_amp._transforms.memory import delete_after_last_use, uses_of
@@ -50,6 +51,7 @@ def lowering(backends: Sequence[Backend]) -> list[PairPass]:
     """From torch calls to the ATen ops that will run. These passes see the forward and the backward together."""
     return [
         on_each(simplify),
+        restore_grad_mode,
         on_each(fold_batched_products),
         fuse_losses,
         *(step for backend in backends for step in backend.passes.before_cache),

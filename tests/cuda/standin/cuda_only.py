@@ -26,6 +26,11 @@ def _softmax_backward(op: OpOverload) -> Callable[..., Tensor]:
     return lambda grad, out, dim, input_dtype: op(grad, out, dim, grad.dtype).to(input_dtype)
 
 
+def _gelu(x: Tensor, **options: Any) -> Tensor:
+    """On some CPUs it goes to oneDNN, which gives NaN for infinity. Float64 never does."""
+    return aten.gelu(x.double(), **options).to(x.dtype)
+
+
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     out, mean, rstd = aten.native_layer_norm(_wide(x), shape, _wide(weight), _wide(bias), eps)
     return out.to(x.dtype), mean, rstd  # CUDA keeps the statistics in float32
@@ -89,6 +94,7 @@ VARIANTS: dict[OpOverload, Callable[..., Any]] = {
         for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
     },
     **{op: decomposition_table[op] for op in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)},
+    aten.gelu.default: _gelu,
     aten.cudnn_convolution.default: _cudnn_convolution,
     aten.cudnn_convolution_transpose.default: _cudnn_transposed,
     aten.native_layer_norm.default: _layer_norm,
