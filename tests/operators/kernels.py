@@ -188,7 +188,10 @@ RECURRENT = {
 CPU_ONLY = {
     "_grid_sampler_2d_cpu_fallback": IMAGES.pop("_grid_sampler_2d_cpu_fallback"),
     "mkldnn_rnn_layer": S(
-        lambda x, *rest: torch.mkldnn_rnn_layer(x, *rest, False, [], 2, 4, 1, True, False, False, True)[:3],
+        # The kernel ignores strides, so that on other tensors eager differs from run to run.
+        lambda *tensors: torch.mkldnn_rnn_layer(
+            *(x.contiguous() for x in tensors), False, [], 2, 4, 1, True, False, False, True
+        )[:3],
         *(T(5, 2, 3), *_cell(4), T(2, 4), T(2, 4)),
     ),
     "_native_multi_head_attention": S(
