@@ -1,5 +1,7 @@
 """A call is traced, known to be pure, asked again or replayed. Any other runs eagerly, and is never frozen."""
 
+import collections
+import contextlib
 import copy
 import datetime
 import decimal
@@ -21,6 +23,7 @@ import sys
 import threading
 import uuid
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -28,6 +31,7 @@ import thunder
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._guards import detect_fake_mode
 
 from tests.helpers import assert_like_eager, assert_same, gradients, unfused
 from thunder_amp import FallbackWarning, UnsupportedError
@@ -81,6 +85,9 @@ def test_what_is_new_each_time_stays_so(draw):
         lambda: torch.distributions.Categorical(logits=X).entropy() + torch.nn.utils.rnn.pad_sequence([X, X]).sum(),
         lambda: nn.Softmax(0)(X) + nn.CrossEntropyLoss()(X, X) + torch.broadcast_shapes((1,), (3,))[0],
         lambda: torch.from_numpy(np.zeros(3, np.float32)).add_(X),
+        lambda: torch.autograd.Variable(X) + (detect_fake_mode() is None) + len(sys.getdefaultencoding()),
+        lambda: torch.manual_seed(3).initial_seed() + torch.initial_seed(),
+        lambda: torch.Generator().manual_seed(-1).initial_seed() % 1000,
     ],
 )
 def test_what_is_pure_is_traced_whole(pure):
@@ -235,6 +242,13 @@ def test_a_scripted_module_follows_its_mode():
     assert_like_eager(scenario)
 
 
+def class_with_tensor(x):
+    class Holder:
+        tensor = x + 1
+
+    return Holder if Holder.tensor.ndim else None
+
+
 @may_fall_back
 @pytest.mark.parametrize(
     "fn",
@@ -249,12 +263,20 @@ def test_a_scripted_module_follows_its_mode():
         lambda x: np.array([None, [x + 1]], dtype=object),
         lambda x: {"a": x * 2}.keys().mapping,
         lambda x: property(lambda _, y=x + 1: y),
+        class_with_tensor,
+        lambda x: class_with_tensor(x)(),
+        lambda x: class_with_tensor(x).tensor,
+        lambda x: (y := x + 1, weakref.ref(y)),
     ],
 )
 def test_no_fake_reaches_the_user(fn):
     def described(value):
         if isinstance(value, property):
             return described(value.fget(None))
+        if hasattr(value, "tensor"):
+            return described(value.tensor)
+        if isinstance(value, tuple):
+            return described(value[1]())
         return type(value).__name__, repr(value)
 
     assert_like_eager(lambda jit: [described(compiled(x)) for compiled in [jit(fn)] for x in (X, X + 1)])
@@ -303,26 +325,134 @@ def test_what_a_fake_does_not_know_of_its_tensor():
     [
         (torch.linalg.cholesky, -torch.eye(2), torch.linalg.LinAlgError),
         (lambda x: X[x.long()], torch.eye(2) * 9, IndexError),
+        (lambda x: (X[x.long()], x)[1], torch.eye(2) * 9, IndexError),
+        (lambda x: F.one_hot(x.long(), 3), torch.eye(2) * 9, RuntimeError),
+        (lambda x: torch.multinomial(x, 1), -torch.eye(2), RuntimeError),
         (lambda x: torch.distributions.Normal(0, x + 1, validate_args=True).entropy(), -torch.eye(2), ValueError),
     ],
 )
 @pytest.mark.parametrize("writes_first", [False, True])
 def test_an_except_round_an_op_that_fails_on_values(risky, bad, error, writes_first):
+    generator = torch.Generator()
+
     def fn(x, count, log):
         log.append(1)
         if writes_first:
             count += 1
+        noise = torch.rand(2), torch.rand(2, generator=generator)
         try:
-            return risky(x)
+            return risky(x), noise
         except error:
-            return x * 0
+            return x * 0, noise
 
     def scenario(jit):
+        generator.manual_seed(1)
         compiled, count, log = jit(fn), torch.zeros(()), []
         return [compiled(x, count, log) for x in (torch.eye(2), bad, torch.eye(2))], count, log
 
     with pytest.warns(FallbackWarning):
         assert_like_eager(scenario)
+
+
+def test_a_wide_clause_beside_a_look_up_works_after_a_write():
+    def fn(index, count):
+        count += 1
+        with contextlib.suppress(Exception):
+            return X[index]
+
+    compiled, count = unfused(fn), torch.zeros(())
+    with pytest.warns(FallbackWarning):
+        assert_same([compiled(torch.tensor([i]), count) for i in (0, 9)], [X[:1], None])
+    assert count == 2
+
+
+def test_a_counter_from_outside_counts_once_in_each_call():
+    counts = collections.Counter()
+    fn = unfused(lambda: counts.update("aab"))
+    assert [fn() or dict(counts) for _ in range(3)] == [{"a": 2 * n, "b": n} for n in (1, 2, 3)]
+
+
+def test_a_list_that_c_code_writes_into():
+    def scenario(jit):
+        items = list(range(9))
+        fn = jit(lambda: np.random.default_rng(1).shuffle(items))
+        return [fn() or list(items) for _ in range(3)]
+
+    with pytest.warns(FallbackWarning, match="writes into items"):
+        assert_like_eager(scenario)
+
+
+def test_an_array_is_read_after_its_tensor_is_written():
+    array = np.zeros(1, np.float32)
+    tensor = torch.from_numpy(array)
+    fn = unfused(lambda: (tensor.add_(1), array.item())[1])
+    with pytest.warns(FallbackWarning, match="shares its memory"):
+        assert [fn(), fn()] == [1, 2]
+
+
+def test_each_call_returns_generators_of_its_own():
+    def make():
+        generators = torch.Generator().manual_seed(1), random.Random(1), np.random.default_rng(1)
+        return torch.rand(1, generator=generators[0]), *generators
+
+    def scenario(jit):
+        fn = jit(make)
+        return [(x, torch.rand(2, generator=a), b.random(), c.random()) for x, a, b, c in (fn(), fn(), fn())]
+
+    assert_like_eager(scenario)
+
+
+def test_printing_follows_the_functions_own_redirection(capsys):
+    def fn(stream):
+        with contextlib.redirect_stdout(stream):
+            print("inside")
+        print("outside")
+
+    compiled, stream = unfused(fn), io.StringIO()
+    compiled(stream), compiled(stream)
+    assert (stream.getvalue(), capsys.readouterr().out) == ("inside\n" * 2, "outside\n" * 2)
+
+
+def test_the_running_thread_is_traced():
+    fn, seen = (
+        unfused(lambda: (threading.current_thread().name, threading.current_thread() is threading.main_thread())),
+        [],
+    )
+    thread = threading.Thread(target=lambda: seen.append(fn()), name="other")
+    seen.append(fn())
+    thread.start()
+    thread.join()
+    assert [*seen, fn()] == [("MainThread", True), ("other", False), ("MainThread", True)]
+
+
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock, threading.Condition])
+def test_a_lock_is_traced(make):
+    lock = make()
+
+    def fn(x):
+        with lock:
+            return x * 2
+
+    assert_same(unfused(fn)(X), X * 2)
+    with pytest.raises(RuntimeError):
+        lock.release()
+
+
+def test_a_failed_trace_gives_its_lock_back():
+    lock, fn = threading.RLock(), unfused(lambda x: (lock.acquire(), bool(x.any()), lock.release()))
+    with pytest.warns(FallbackWarning):
+        fn(X)
+    with pytest.raises(RuntimeError):
+        lock.release()
+
+
+def test_a_lock_that_stays_taken_is_taken_in_each_call():
+    lock = threading.Lock()
+    fn = unfused(lambda: lock.acquire())
+    with pytest.warns(FallbackWarning, match="holds a lock"):
+        for _ in range(2):
+            fn()
+            lock.release()
 
 
 @may_fall_back

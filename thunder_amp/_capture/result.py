@@ -1,8 +1,11 @@
 """What a capture hands to the passes and to the runtime."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from thunder_amp._capture.python.guards import Check
 from thunder_amp._capture.script import Script
@@ -50,3 +53,5 @@ class Capture:
 
     sizes: SizeHistory
     interpreter_log: list[Any]
+    # Those whose state is put back before a call that failed on its values is made again eagerly.
+    generators: Sequence[torch.Generator] = ()

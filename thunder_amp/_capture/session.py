@@ -37,6 +37,7 @@ from thunder_amp._policy import ModuleStack, Policy
 from thunder_amp._state import ThreadState, unobserved
 from thunder_amp._torch.autograd import outside_functorch
 from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.flags import Flags
 
 
 def capture(
@@ -140,6 +141,9 @@ class _Session:
     def paths(self) -> ModulePaths:
         return self.torch_api.paths
 
+    def own_flags(self, device_types: set[str]) -> Flags | None:
+        return self.torch_api.settings.own_flags(device_types)
+
     def note_call(self, ops: Sequence[Op]) -> None:
         self._risks.note(ops, self.site(), self.machine.frames.stack)
         self.machine.budget.call()
@@ -204,6 +208,7 @@ class _Session:
         try:
             with unobserved():
                 result = self._call_function(*self._read_arguments(args, kwargs, names))
+                self.torch_api.settings.end_forward()
                 after = ThreadState.read()
                 before.write()
                 if after != before:
@@ -213,16 +218,19 @@ class _Session:
             raise abandoned.error from None
         finally:
             self.machine.effects.undo()
+            self.torch_api.settings.restore()
             self.guards.arrays.restore()
             before.write()
         self.machine.questions.guard()
-        return replace(captured, guards=self.guards.lines)
+        generators = self._risks.generators_to_restore(captured.forward.ops)
+        return replace(captured, guards=self.guards.lines, generators=generators)
 
     def _call_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             with self.recording():
                 result = self.machine.call(self.fn, *args, **kwargs)
                 self.guards.arrays.check()
+                self.builtins.threads.refuse_held_locks()
         except (Exception, Abandoned) as error:
             # Torch's own frames may hold a generator that is inside a `with`, as a checkpoint's is. It must end now.
             traceback.clear_frames(error.__traceback__)
@@ -230,7 +238,8 @@ class _Session:
             self.raise_failure()
             raise
         self.raise_failure()
-        if self.fakes.any_input_is_written() and (site := self._risks.first_caught()) is not None:
+        self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if x.fake._version])
+        if (site := self._risks.keep_expected()) is not None and self.fakes.any_input_is_written():
             self.machine.fail(UnsupportedError("An `except` waits for an op to fail on the values of a tensor."), site)
         return result
 

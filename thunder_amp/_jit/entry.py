@@ -1,5 +1,6 @@
 """One compilation of a function, as one generated Python function: the guards, the computation, the epilogue."""
 
+import functools
 import itertools
 import linecache
 import weakref
@@ -37,6 +38,11 @@ def _harmless_errors(capture: Capture, pipeline: Pipeline) -> tuple[type[Excepti
     if is_custom or pipeline.writes_inputs:
         return (InputsError,)
     return RuntimeError, IndexError, ValueError
+
+
+def _random_states(generators: Sequence[torch.Generator]) -> list[tuple[torch.Generator, torch.Tensor]]:
+    readable = (x for x in generators if x.device.type == "cpu" or not torch.cuda.is_current_stream_capturing())
+    return [(generator, generator.get_state()) for generator in readable]
 
 
 class Entry:
@@ -77,9 +83,11 @@ class Entry:
             "  stats.calls += 1",
             "  stats.last_entry = entry()",
             *([f"  stats.last_sizes = {{{sizes}}}"] if sizes else []),
+            *(["  states = random_states()"] if capture.generators else []),
             "  try:",
             *(f"    {line}" for line in compute),
             "  except harmless as error:",
+            *(["    for generator, state in states: generator.set_state(state)"] if capture.generators else []),
             "    return Check('the trace raised', error=error.with_traceback(None))",
             *(f"  {line}" for line in capture.epilogue),
         ]
@@ -90,6 +98,7 @@ class Entry:
             "entry": weakref.ref(self),
             "compute": run,
             "Check": Check,
+            "random_states": functools.partial(_random_states, capture.generators),
             "harmless": () if options.fullgraph else _harmless_errors(capture, pipeline),
         }
         filename, source = f"<thunder_amp call {id(self):x}>", "\n".join(lines)

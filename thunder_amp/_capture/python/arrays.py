@@ -56,6 +56,14 @@ class Arrays:
             raise UnsupportedError("An array is changed while a tensor shares its memory.")
         self._refuse_reads_of_written(buffer for buffer, _, _ in self._outer.values())
 
+    def refuse_overlap(self, written: list[torch.Tensor]) -> None:
+        """An array from outside that was read must not lie in one of these tensors, which the trace writes later."""
+        for buffer, _, path in self._outer.values():
+            start = _as_array(buffer).ctypes.data
+            for storage in (x.untyped_storage() for x in written if x.is_cpu):
+                if storage.data_ptr() <= start < storage.data_ptr() + storage.nbytes():
+                    raise UnsupportedError(f"A tensor is written into, and the array {path} shares its memory.")
+
     def restore(self) -> str | None:
         """Undo the writes into arrays from outside, and give the path of one that had any."""
         written = None

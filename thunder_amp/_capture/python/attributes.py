@@ -73,7 +73,7 @@ class Attributes:
         if value is not MISSING and after is not None:
             self._not_hidden(kind.__mro__[kind.__mro__.index(after) + 1 :], owner, name)
         kind = kind if after is None else owner
-        if not _can_change(kind) or (value is not MISSING and not _can_change(owner)):
+        if not _can_change(kind) or (value is not MISSING and (id(owner) in self._created or not _can_change(owner))):
             return value
         guards, path = self._guards, f"{kind.__qualname__}.{name}"
         source = guards.adopt(kind, kind.__qualname__)

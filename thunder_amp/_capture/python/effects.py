@@ -1,11 +1,14 @@
 """Writes to objects from outside the function: made while tracing, undone after it, and replayed by each call."""
 
-from collections.abc import Callable
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from thunder_amp._capture.python.guards import MISSING, Guards, Source
-from thunder_amp._capture.python.journal import Journal, base_container
+from thunder_amp._capture.python.journal import Journal, base_container, copy_of, has_same_items
+from thunder_amp._errors import UnsupportedError
 
 
 @dataclass
@@ -85,6 +88,23 @@ class Effects:
         fn(*args, **kwargs)
         self._undo.append(undo)
         self.record(Effect(fn, args, kwargs))
+
+    @contextlib.contextmanager
+    def refusing_writes(self, values: Iterable[Any]) -> Iterator[None]:
+        """Round a native call that gets `values`. A write into a container from outside would not be replayed."""
+        sources = (self._guards.source(x) for x in values if isinstance(x, (list, dict, set, deque)))
+        copies = [(source, copy_of(source.value)) for source in sources if source is not None]
+        try:
+            yield
+        finally:
+            written = [(source, copy) for source, copy in copies if not has_same_items(source.value, copy)]
+            for source, copy in written:
+                self._journal(source).note_write(copy)
+            if written:
+                raise UnsupportedError(f"C code writes into {written[0][0].path}, which would not be repeated.")
+
+    def undo_later(self, undo: Callable[[], Any]) -> None:
+        self._undo.append(undo)
 
     def end_forward(self, sink: Callable[[Effect], None]) -> None:
         """Later writes are the backward's, and go to `sink`."""

@@ -1,5 +1,6 @@
 """The writes that tracing makes to one container of the user's, and how to take them back."""
 
+import operator
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,21 @@ def base_container(value: Any) -> Any:
     return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(value, kind))
 
 
-def _copy(container: Any) -> Any:
+def copy_of(container: Any) -> Any:
     base = base_container(container)
     if base is deque:
         return deque(deque.__iter__(container), container.maxlen)
     return base(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+
+def has_same_items(container: Any, copy: Any) -> bool:
+    base = base_container(container)
+    if base.__len__(container) != len(copy):
+        return False
+    if base is set:
+        return bool(set.__eq__(container, copy))
+    views = (base.__iter__, base.values) if issubclass(base, dict) else (base.__iter__,)
+    return all(all(map(operator.is_, view(container), view(copy))) for view in views)
 
 
 class Journal:
@@ -32,16 +43,20 @@ class Journal:
     def write(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.catch_up()
         if self.original is None:
-            self.original, self._ours = _copy(self._container), _copy(self._container)
+            self.original, self._ours = copy_of(self._container), copy_of(self._container)
         result = method(self._container, *args, **kwargs)
         if not isinstance(self._ours, getattr(method, "__objclass__", object)) or method is set.pop:
-            self._ours = _copy(self._container)
+            self._ours = copy_of(self._container)
             return result
         try:
             method(self._ours, *args, **kwargs)
         except (LookupError, ValueError):  # it took what another thread had put in
-            self._ours = _copy(self._container)
+            self._ours = copy_of(self._container)
         return result
+
+    def note_write(self, before: Any) -> None:
+        """Native code has made one, into what held the items `before`."""
+        self.original, self._ours = before if self.original is None else self.original, copy_of(self._container)
 
     def write_when_read(self, method: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._waiting.append((method, args))

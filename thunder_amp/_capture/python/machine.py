@@ -195,7 +195,10 @@ class Machine:
             self.guards.hashed(tuple(args[0] if args else ()))
         for value in (fn, *args, *kwargs.values()):
             self.guards.escape(value, pin=not iterating or (fn is sorted and "key" not in kwargs))
-        return self.guards.arrays.call(fn, args, kwargs)
+        # A callback's own writes are recorded, and torch and the built-ins write into no argument.
+        may_write = not (within(module, ("builtins", "torch")) or any(map(callable, (*args, *kwargs.values()))))
+        with self.effects.refusing_writes((*args, *kwargs.values()) if may_write else ()):
+            return self.guards.arrays.call(fn, args, kwargs)
 
     def callback(self, fn: Any) -> Callable[..., Any]:
         """`fn` for native code to call: it is interpreted all the same."""

@@ -58,14 +58,15 @@ _INTERPRETED = (
 # Each is matched against the whole of `module:qualified name`.
 _ALSO_PURE = re.compile(
     r"""
-      sys:(_getframe|intern|getsizeof|is_finalizing)
+      sys:(_getframe|intern|getsizeof|is_finalizing|get\w+encoding)
     | (posix|nt):(fspath|_path_\w+)
     | logging:(getLogger|getLevelName|Logger\.getChild) | gc:collect
-    | threading:RLock | _thread:(allocate_lock|_local|(lock|RLock)(\.\w+)?)
+    | threading:RLock | _thread:(allocate_lock|_local|lock|RLock)
     | _io:(StringIO|BytesIO|_IOBase|_TextIOBase)(\.\w+)?
     | torch:(_VariableFunctionsClass\.\w+|Sym\w+(\..+)?|_make_user_magic\..+|_?sym_\w+|_check\w*|_assert|typename
         |is_tensor|is_storage|_get_sym_math_fn\..+|(Size|device|dtype|[fi]info|Tensor|\w+Tensor)(\.\w+)?)
     | torch\._C:(_?TensorBase(\.\w+)?|_FunctionBase\.\w+|_has_torch_function\w*|_infer_size|_log_api_usage_once
+        |_LegacyVariableBase
         |_group_tensors_by_device_and_dtype|(DisableTorchFunctionSubclass|_DisableAutocast|ScriptFunction)(\.\w+)?)
     | torch\.cuda:device(_of)?(\.\w+)?
     | torch\.jit:ScriptFunction\.__call__
@@ -83,7 +84,7 @@ _NOT_PURE = re.compile(
     | _?datetime:\w+\.(now|utcnow|today)
     | json:(dump|load) | traceback:print_\w+ | importlib:reload | importlib\.resources[\w.]*:.+
     | (numpy|scipy)[\w.]*:(\w+\.)?(load\w*|save\w*|\w*fromtxt|fromfile|tofile|dump|\w*memmap|set\w*(err|options)|rvs)
-    | scipy\.(io|datasets)[\w.]*:.+ | scipy[\w.]*:rand(om\w*)?
+    | scipy\.(io|datasets)[\w.]*:.+ | (scipy[\w.]*|numpy\.matlib):rand(n|om\w*)? | weakref:finalize
     """,
     re.VERBOSE,
 )
@@ -92,7 +93,8 @@ _QUESTION = re.compile(
       torch[\w.]*:_?((get|is|are|has|current)_\w+|\w+_enabled|initial_seed|device_count)
     | torch\._C:Generator\.initial_seed
     | _thread:get_(ident|native_id) | (posix|nt):(getpid|cpu_count) | sys:get(recursionlimit|trace|profile)
-    | logging:Logger\.getEffectiveLevel | threading:Event\.is_set
+    | logging:Logger\.(getEffectiveLevel|hasHandlers) | gc:isenabled | _thread:lock\.locked
+    | threading:(Event\.is_set|Thread\.(name|ident|native_id|daemon))
     """,
     re.VERBOSE,
 )

@@ -8,6 +8,11 @@ def mapping_to_dict(mapping: Any) -> dict[Any, Any]:
     return {key: mapping[key] for key in mapping.keys()}
 
 
+def count_elements(counts: Any, items: Any) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
 def iterate_by_index(sequence: Any) -> Iterator[Any]:
     index = 0
     while True:

@@ -1,9 +1,13 @@
 """Writes the code that makes a Python value again on each call, with real tensors where tracing had fake ones."""
 
+import copy
 import functools
 import gc
 import logging
+import random
+import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +23,14 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.tracing import FakeTensor
 
 _RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_NOT_MADE_HERE = (type, types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+_NOT_MADE_HERE = (types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+def _is_importable(kind: type) -> bool:
+    outermost = kind.__qualname__.partition(".")[0]
+    is_in_module = outermost in getattr(sys.modules.get(kind.__module__), "__dict__", ())
+    return kind.__module__ == "builtins" or (is_in_module and "<locals>" not in kind.__qualname__)
 
 
 def holds_fakes(value: Any, guards: Guards) -> bool:
@@ -28,12 +39,18 @@ def holds_fakes(value: Any, guards: Guards) -> bool:
     while waiting:
         value = waiting.pop()
         kind = type(value)
-        if id(value) in seen or issubclass(kind, _NOT_MADE_HERE) or guards.source(value) is not None:
+        source = guards.source(value)  # any class that was looked into has one
+        if id(value) in seen or issubclass(kind, _NOT_MADE_HERE) or (source and not issubclass(kind, type)):
             continue
         if issubclass(kind, (FakeTensor, *NUMBER_TYPES)):
             return True
         seen.add(id(value))
-        if kind is types.FunctionType:
+        if issubclass(kind, type):
+            attributes = {} if _is_importable(value) else vars(value)
+            waiting += [x for name, x in attributes.items() if not (source and name in source.written)]
+        elif kind is weakref.ref:
+            waiting.append(value())
+        elif kind is types.FunctionType:
             waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
         elif kind is np.ndarray and value.dtype == object:
             waiting += value.flat
@@ -66,6 +83,8 @@ class Builder:
         guards, kind = self._guards, type(value)
         if id(value) in self._built:
             return self._built[id(value)][1]
+        if not issubclass(kind, _RUN_TIME) and holds_fakes(value if issubclass(kind, type) else kind, guards):
+            raise UnsupportedError("A class that holds a computed tensor leaves the function.")
         if (source := guards.source(value)) is not None:
             return source.variable
         if is_literal(value):
@@ -99,12 +118,16 @@ class Builder:
             return f"{self.build(value.__self__)}.{value.__name__}"
         if kind is bytearray or (kind is np.ndarray and not holds_fakes(value, guards)):
             return self._assign(value, f"{guards.constant(value)}.copy()")
+        if kind is torch.Generator and id(value) in self._created:  # the trace has just drawn from it
+            return self._assign(value, f"{guards.constant(value)}.clone_state()")
+        if kind in _GENERATORS:
+            return self._assign(value, f"{guards.constant(copy.deepcopy)}({guards.constant(value)})")
         if isinstance(value, BaseException) and kind.__new__ is not OSError.__new__:  # which has fields of its own
             new = f"{guards.constant(kind)}.__new__({guards.constant(kind)}, {self._items(value.args)})"
             return self._state(value, self._assign(value, new))
         if isinstance(value, (Iterator, type({}.values()), type({}.items()), torch.autograd.graph.Node)):
             raise UnsupportedError(f"A {kind.__name__} object leaves the function. Return a list or a tensor.")
-        is_made_here = id(value) in self._created or kind is types.SimpleNamespace
+        is_made_here = (id(value) in self._created and not issubclass(kind, type)) or kind is types.SimpleNamespace
         if is_made_here or holds_fakes(value, guards):
             if not is_made_here and kind.__new__ is not object.__new__:
                 raise UnsupportedError(f"A {kind.__name__} object that holds a computed tensor leaves the function.")

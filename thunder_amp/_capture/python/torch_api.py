@@ -11,11 +11,12 @@ import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
 from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
-from thunder_amp._capture.python import settings
 from thunder_amp._capture.python.lookaside import Lookaside, Table
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.memory import Memory
 from thunder_amp._capture.python.native import home, is_interpreted, within
+from thunder_amp._capture.python.seeds import Seeds
+from thunder_amp._capture.python.settings import Settings
 from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
@@ -23,13 +24,11 @@ from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
 from thunder_amp._torch.dynamo import OptimizedModule
-from thunder_amp._torch.tracing import is_all_true
+from thunder_amp._torch.tracing import detect_fake_mode, is_all_true
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _AUTOCAST_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
-_CUDA_SEEDS = (torch.cuda.manual_seed, torch.cuda.manual_seed_all)
-_SEED_QUERIES = (torch.initial_seed, torch.Generator.initial_seed)
 _OVERRIDE_QUERIES = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it compiles
 
@@ -83,20 +82,14 @@ class TorchApi:
             torch.compiler.is_compiling: lambda: True,
             traced_as: self._traced_as,
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
-            torch.manual_seed: functools.partial(self._in_order, torch.manual_seed, torch.default_generator),
-            **{fn: functools.partial(self._in_order, fn, None) for fn in _CUDA_SEEDS},
+            detect_fake_mode: lambda inputs=None: None,  # the function gets eager's answer, as from `type(x)`
             is_all_true: self._all_true,
-            torch.Generator: self._generator,
-            **settings.lookasides(machine),
-            torch.Generator.manual_seed: lambda generator, seed: self._in_order(
-                torch.Generator.manual_seed, generator, generator, seed
-            ),
             **{fn: functools.partial(self._autocast_query, fn) for fn in _AUTOCAST_QUERIES},
-            **{fn: functools.partial(self._initial_seed, fn) for fn in _SEED_QUERIES},
             **{fn: functools.partial(self._has_torch_function, fn) for fn in _OVERRIDE_QUERIES},
         }
-        self._table = Table(table, Memory(machine, recorder).table(), more)
-        self._has_seeded = False
+        self.settings = Settings(machine)
+        parts = (self.settings, Seeds(machine, recorder), Memory(machine, recorder))
+        self._table = Table(table, *(part.table() for part in parts), more)
 
     @property
     def modules(self) -> list[tuple[str, type]]:
@@ -105,6 +98,7 @@ class TorchApi:
     def find(self, fn: Any, args: tuple[Any, ...]) -> Lookaside | None:
         if (lookaside := self._table.get(fn)) is not None:
             return lookaside
+        self.settings.notice(fn)
         if type(fn) is types.FunctionType and is_disabled(fn):
             raise UnsupportedError(f"{fn.__name__} is marked with torch.compiler.disable.")
         if (original := uncompiled(fn)) is not None:
@@ -205,13 +199,6 @@ class TorchApi:
         finally:
             self.modules.pop()
 
-    def _in_order(self, fn: Callable[..., Any], result: Any, *args: Any) -> Any:
-        """A call that matters to the random ops around it becomes a line of the trace."""
-        self._has_seeded = True
-        self._guards.escape(args, pin=True)
-        self._recorder.emit(fn, args, None, name=self._recorder.names.like(fn.__name__), keep=True)
-        return result
-
     def _all_true(self, valid: torch.Tensor) -> Any:
         """A distribution only asks in order to raise, so its check becomes a line of the trace."""
         stack = self._machine.frames.stack
@@ -224,19 +211,9 @@ class TorchApi:
         self._note_call(self._recorder.ops[-1:])
         return True
 
-    def _generator(self, *args: Any, **kwargs: Any) -> torch.Generator:
-        generator = torch.Generator(*args, **kwargs)
-        self._in_order(torch.Generator.manual_seed, None, generator, generator.initial_seed())
-        return generator
-
     def _autocast_query(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         device = (*args, *kwargs.values(), "cuda")[0]
         return fn(*args, **kwargs) if device in KEYED_DEVICE_TYPES else self._machine.questions.ask(fn, args, kwargs)
-
-    def _initial_seed(self, fn: Callable[..., Any], *args: Any) -> Any:
-        if self._has_seeded:
-            raise UnsupportedError("It reads a seed that it has set itself.")
-        return self._machine.questions.ask(fn, args, {})
 
     def _has_torch_function(self, fn: Callable[..., bool], *args: Any) -> bool:
         """A functional is interpreted for the sake of its callback, and must not hand itself to our function mode."""

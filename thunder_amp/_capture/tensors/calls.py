@@ -35,6 +35,7 @@ from thunder_amp._torch.dispatch import (
     is_key_included,
     no_autocast,
 )
+from thunder_amp._torch.flags import Flags, under_flags
 
 # Without autocast: the casts that a call makes (from, to), and the dtypes of its results. None if it raises.
 _Baseline = tuple[Counter[tuple[torch.dtype, torch.dtype]], list[torch.dtype]] | None
@@ -180,14 +181,21 @@ class Calls(TorchFunctionMode):
                 with self.recorder.fakes.python_kernels():
                     return self._run(fn, args, kwargs)
             return self._opaque(fn, args, kwargs, error)
-        if any(reentrant.hides_casts(op) for op in self.recorder.ops):
-            if autocast_devices((args, kwargs)) and self.recorder.fakes.have_values:
-                self.recorder.ops.clear()
-                return self._opaque(fn, args, kwargs)
+        ops = self.recorder.ops
+        hides_casts = any(map(reentrant.hides_casts, ops)) and autocast_devices((args, kwargs))
+        needs_own_flags = any(map(opaque.reads_flags, ops)) and self._own_flags(args, kwargs)
+        if (hides_casts or needs_own_flags) and self.recorder.fakes.have_values:
+            self.recorder.ops.clear()
+            return self._opaque(fn, args, kwargs)
         return result
 
+    def _own_flags(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Flags | None:
+        return self.host.own_flags({x.device.type for x in tensors_in((args, kwargs))})
+
     def _opaque(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: Exception | None = None) -> Any:
-        return opaque.record(self.recorder, call_name(fn), fn, args, kwargs, cause)
+        flags = self._own_flags(args, kwargs)
+        run = fn if flags is None else under_flags(flags)(fn)
+        return opaque.record(self.recorder, call_name(fn), run, args, kwargs, cause)
 
     def _run_overridden(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], override: Override) -> Any:
         def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Site, TensorMeta
+from thunder_amp._ir import Handle, Op, Site, TensorMeta
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch import pytree
@@ -20,6 +20,11 @@ from thunder_amp._torch.storage import shares_memory, strided_zeros
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # These run torch.compile on the functions that they are given.
 HIGHER_ORDER = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
+# Their kernels go by the flags of torch's backends. A trace runs with the caller's, so a call needs its own put back.
+_READ_FLAGS = {
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"),
+    *("index_put", "scatter_add", "scatter_reduce", "index_add"),
+}
 
 Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
 
@@ -29,6 +34,10 @@ def always(fn: Callable[..., Any]) -> bool:
     if fn in (torch.cumprod, torch.Tensor.cumprod):
         return not versions.FAKE_CUMPROD_IS_EAGERS
     return fn in _RECURRENT or (isinstance(fn, FunctionType) and fn.__module__.startswith(HIGHER_ORDER))
+
+
+def reads_flags(op: Op) -> bool:
+    return getattr(getattr(op.target, "overloadpacket", None), "__name__", None) in _READ_FLAGS
 
 
 @dataclass

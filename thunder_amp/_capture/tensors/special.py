@@ -11,6 +11,7 @@ from thunder_amp._capture.tensors.host import Host, refusal
 from thunder_amp._errors import UnsupportedError, unguardable, value_needed
 from thunder_amp._ir import map_leaves
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
+from thunder_amp._torch.autograd import is_functorch_wrapper
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
 Tensor = torch.Tensor
@@ -100,6 +101,9 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         with host.recorder.fakes.python_kernels():
             return fn(*args, **kwargs)
     result = fn(*args, **kwargs)
+    if fn is torch.nn.functional.one_hot and args and args[0].is_cpu and not is_functorch_wrapper(args[0]):
+        # On fakes it is a comparison, which would give a row of zeros where eager raises.
+        torch._assert_async(((args[0] >= 0) & (args[0] < result.shape[-1])).all(), "one_hot: a class is out of range")
     if fn is torch.rand:
         host.uniform[id(result)] = result
     return result

@@ -9,6 +9,7 @@ from thunder_amp._capture.python.builtins.iteration import Iteration
 from thunder_amp._capture.python.builtins.objects import Objects
 from thunder_amp._capture.python.builtins.output import Output
 from thunder_amp._capture.python.builtins.scalars import Scalars
+from thunder_amp._capture.python.builtins.threads import Threads
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.lookaside import Lookaside, Table
 from thunder_amp._capture.python.machine import Machine
@@ -17,7 +18,7 @@ from thunder_amp._capture.python.machine import Machine
 class Builtins:
     def __init__(self, machine: Machine) -> None:
         self._callables, self._environment = Callables(machine), Environment(machine)
-        self._iteration = Iteration(machine)
+        self._iteration, self.threads = Iteration(machine), Threads(machine)
         self._table = Table(
             Objects(machine).table(),
             Introspection(machine).table(),
@@ -25,6 +26,7 @@ class Builtins:
             Output(machine).table(),
             self._iteration.table(),
             self._environment.table(),
+            self.threads.table(),
         )
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Lookaside | None:

@@ -1,6 +1,7 @@
 """Lengths, items and iterators."""
 
 import bisect
+import collections
 import functools
 import heapq
 import operator
@@ -49,6 +50,7 @@ class Iteration:
             operator.getitem: self._getitem,
             operator.setitem: lambda obj, key, value: self._special(obj, "__setitem__", key, value),
             operator.delitem: lambda obj, key: self._special(obj, "__delitem__", key),
+            collections._count_elements: self._machine.callback(polyfills.count_elements),  # type: ignore[attr-defined]
             **{fn: functools.partial(self._write_list, fn) for fn in _LIST_WRITERS},
         }
 

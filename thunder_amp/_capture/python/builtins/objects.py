@@ -41,7 +41,7 @@ class Objects:
             issubclass: self._issubclass,
             id: self._id,
             operator.is_: self._is,
-            __build_class__: __build_class__,
+            __build_class__: functools.partial(self._make_class, __build_class__),
             **{fn: fn for fn in _HOLDERS},
         }
 
@@ -63,9 +63,14 @@ class Objects:
         self._machine.reveal(self._attributes.namespace(obj))
         return object.__reduce_ex__(obj, protocol)
 
+    def _make_class(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = make(*args, **kwargs)
+        self._machine.created[id(kind)] = kind
+        return kind
+
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
-            return type(*args, **kwargs)
+            return self._make_class(type, *args, **kwargs)
         if type(args[0]) is FakeTensor and self._guards.source(args[0]) is None:
             return torch.Tensor
         return NUMBER_TYPES.get(type(args[0]), type(args[0]))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -26,11 +27,11 @@ _PASS_ON = (lambda fn, /, *args, **kwargs: fn(*args, **kwargs)).__code__
 class Output:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._guards = machine, machine.guards
-        self._filters = warnings.filters
+        self._filters, self._stdout = warnings.filters, sys.stdout
 
     def table(self) -> dict[Any, Lookaside]:
         table: dict[Any, Lookaside] = {
-            print: functools.partial(self._replay, print),
+            print: self._print,
             warnings.warn: self._warn,
             logging.Logger.isEnabledFor: self._is_enabled,
             logging.log: functools.partial(self._replay, logging.log),
@@ -55,6 +56,13 @@ class Output:
     def _replay(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         caller = self._from_line(kwargs.pop("stacklevel", 1))
         self._machine.effects.record(Effect(caller, (fn, *map(self._as_of_now, args)), kwargs))
+
+    def _print(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("file") is None and sys.stdout is not self._stdout:  # the function's own redirection
+            if sys.stdout is None:
+                return
+            kwargs["file"] = sys.stdout
+        self._replay(print, *args, **kwargs)
 
     def _as_of_now(self, value: Any) -> Any:
         """The replay comes after all writes to tensors and to the function's own containers."""
