@@ -9,6 +9,11 @@ import pytest
 import thunder
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
@@ -129,6 +134,69 @@ def test_hooks_that_cannot_be_traced_leave_their_modules_compiled():
 
     assert_like_eager(scenario, tolerance=ROUNDED)
     assert compiled_products(made[-1]) == {"0", "1.inner.0", "2.1", "3.inner.0"}
+
+
+def test_eager_code_may_write_into_the_views_that_a_module_returns():
+    class Halves(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            y = self.layer(x)
+            return y[:, :2], y[:, 2:]
+
+    def scenario(jit):
+        halves = Halves()
+
+        def fn(x):
+            first, second = halves(x)
+            first *= float(x.sum())
+            return first + second
+
+        made.append(jit(fn))
+        return (y := made[-1](torch.randn(3, 4))), gradients(y, *halves.parameters())
+
+    made = []
+    assert_like_eager(scenario)
+    assert compiled_products(made[-1]) == {"halves.layer"}
+
+
+@pytest.fixture
+def mesh():
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_layers_with_dtensors_run_eagerly_and_the_others_are_compiled(mesh):
+    def scenario(jit):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+        parallelize_module(model, mesh, {"1": ColwiseParallel(), "2": RowwiseParallel()})
+        made.append(jit(model))
+        with torch.autocast("cpu"):
+            y = made[-1](torch.randn(5, 4))
+        grads = gradients(y, *model.parameters())
+        return y + 0, [x.to_local() if isinstance(x, DTensor) else x for x in grads]
+
+    made = []
+    with pytest.warns(FallbackWarning):
+        assert_like_eager(scenario, tolerance=ROUNDED)
+    assert compiled_products(made[-1]) == {"0", "3"}
+
+
+def test_a_dtensor_as_an_argument(mesh):
+    x = DTensor.from_local(torch.randn(4, 4), mesh)
+    with pytest.warns(FallbackWarning, match="x is a DTensor"):
+        assert_same(unfused(lambda x: x @ x)(x).to_local(), (x @ x).to_local())
+
+
+def test_another_device():
+    with FakeTensorMode():  # the only kind of tensor that such a device can have here
+        x = torch.ones(2, device="mps")
+    with pytest.warns(FallbackWarning, match="on mps"):
+        y = unfused(lambda x: x * 2)(x)
+    assert (y.device, y.shape, y.fake_mode) == (x.device, x.shape, x.fake_mode)
 
 
 def test_a_whole_training_step_as_a_function():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import datetime
 import decimal
 import fractions
@@ -364,6 +365,35 @@ def test_a_wide_clause_beside_a_look_up_works_after_a_write():
     with pytest.warns(FallbackWarning):
         assert_same([compiled(torch.tensor([i]), count) for i in (0, 9)], [X[:1], None])
     assert count == 2
+
+
+def test_classes_that_are_made_inside_are_traced_and_follow_what_their_bodies_read():
+    settings = {"scale": 1}
+
+    def fn(x):
+        @dataclasses.dataclass(order=True)
+        class Scaled:
+            value: torch.Tensor
+            scale: int = settings["scale"]
+
+        pair = collections.namedtuple("Pair", "first second")(Scaled(x + 1), x)
+        return pair.first.value * pair.first.scale + pair.second
+
+    compiled = unfused(fn)
+    for settings["scale"] in (1, 1, 2):
+        assert_same(compiled(X), fn(X))
+    assert thunder.cache_misses(compiled) == 2
+
+
+@may_fall_back
+def test_an_exit_comes_with_the_effects_before_it_and_real_tensors():
+    def fn(x, log):
+        log.append(1)
+        raise SystemExit(x + 1)
+
+    with pytest.raises(SystemExit) as raised:
+        unfused(fn)(X, log := [])
+    assert log == [1] and type(raised.value.code) is torch.Tensor
 
 
 def test_a_counter_from_outside_counts_once_in_each_call():

@@ -24,7 +24,7 @@ from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.tensor_guards import guard_input, guard_refused
 from thunder_amp._capture.python.thunders_own import ThundersOwn
 from thunder_amp._capture.python.torch_api import TorchApi
-from thunder_amp._capture.result import Capture
+from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.risks import Risks
 from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
@@ -52,6 +52,7 @@ def capture(
     policy: Policy | None,
     autograd: bool,
     record_history: bool,
+    may_return_views: bool,
 ) -> Capture | Failure:
     """Either way no object of the user's stays changed."""
     opaque_at: set[CallSite] = set()
@@ -61,7 +62,10 @@ def capture(
         session = _Session(fn, history, symbolic, varying, policy, opaque_at, record_history)
         try:
             # In a context of its own, what the function does to context variables needs no undoing.
-            return contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
+            captured = contextvars.copy_context().run(session.run, args, kwargs, argument_names, autograd)
+            if not may_return_views and OutputKind.DIFFERENTIABLE_ALIAS in captured.output_kinds:
+                raise UnsupportedError("Its results share memory, so eager code could not write into compiled ones.")
+            return captured
         except Exception as error:
             first_failure = first_failure or session.failure(error)
             # A call whose backward fails on fakes is left to autograd, which runs it only if a gradient gets there.
@@ -231,11 +235,13 @@ class _Session:
                 result = self.machine.call(self.fn, *args, **kwargs)
                 self.guards.arrays.check()
                 self.builtins.threads.refuse_held_locks()
-        except (Exception, Abandoned) as error:
+        except BaseException as error:
             # Torch's own frames may hold a generator that is inside a `with`, as a checkpoint's is. It must end now.
             traceback.clear_frames(error.__traceback__)
             self.machine.note_failure(error)
             self.raise_failure()
+            if not isinstance(error, (Exception, Abandoned)):
+                raise UnsupportedError(f"It raises {type(error).__name__}.") from None
             raise
         self.raise_failure()
         self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if x.fake._version])

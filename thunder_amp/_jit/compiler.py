@@ -274,6 +274,7 @@ class Compiler:
                 policy=self.options.policy,
                 autograd=not data.disable_torch_autograd_support,
                 record_history=data.debug_options.record_interpreter_history,
+                may_return_views=self._family is None,  # the code that calls a part was not written for us
             )
         finally:
             _tracing.active = False

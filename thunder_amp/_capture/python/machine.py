@@ -75,7 +75,7 @@ class Machine:
 
     def note_failure(self, error: BaseException) -> None:
         """The function may catch what we raise. The trace is lost all the same."""
-        if not isinstance(error, (Exception, Abandoned, GeneratorExit)):
+        if not isinstance(error, (Exception, Abandoned, GeneratorExit)) and id(error) not in self.created:
             self.interruption = self.interruption or error
         if self.failure is not None or error is self._last_error:
             return
@@ -163,7 +163,7 @@ class Machine:
             and not is_interpreted(type(kind).__call__)
         ):
             obj = self.natively(kind, args, kwargs)
-            if new is object.__new__:
+            if new is object.__new__ or _is_no_error(obj):
                 self.created[id(obj)] = obj
             return obj
         if is_interpreted(new):
@@ -272,6 +272,11 @@ class Machine:
             if not isinstance(value, torch.Tensor):
                 self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))
         return self.guards.arrays.call(getattr(operator, f"__{name}__"), (left, right), {})
+
+
+def _is_no_error(obj: Any) -> bool:
+    """Such as SystemExit. One that the function has made itself is no interruption."""
+    return issubclass(type(obj), BaseException) and not issubclass(type(obj), Exception)
 
 
 class _Watched:

@@ -1,5 +1,8 @@
 """Attributes, types and identity."""
 
+import collections
+import dataclasses
+import dis
 import functools
 import operator
 import types
@@ -11,10 +14,14 @@ from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.literals import NUMBER_TYPES
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.tracing import FakeTensor
 
 # These only keep their arguments, and look at none of them.
 _HOLDERS = (callable, slice, types.CellType, types.MethodType, types.SimpleNamespace, functools.partial)
+_CELL_READS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_EMPTY = types.CellType()
+_CLASS_MAKERS = (collections.namedtuple, dataclasses.make_dataclass)
 
 
 class Objects:
@@ -41,7 +48,9 @@ class Objects:
             issubclass: self._issubclass,
             id: self._id,
             operator.is_: self._is,
-            __build_class__: functools.partial(self._make_class, __build_class__),
+            __build_class__: self._class_statement,
+            **{fn: functools.partial(self._make_class, fn) for fn in _CLASS_MAKERS},
+            dataclasses.dataclass: self._dataclass,
             **{fn: fn for fn in _HOLDERS},
         }
 
@@ -64,9 +73,28 @@ class Objects:
         return object.__reduce_ex__(obj, protocol)
 
     def _make_class(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._guards.escape((args, kwargs))
         kind = make(*args, **kwargs)
         self._machine.created[id(kind)] = kind
         return kind
+
+    def _class_statement(self, body: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """Its body runs natively, so the variables that it reads itself are guarded here."""
+        cells = dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True))
+        for instruction in dis.get_instructions(body):
+            name = instruction.argval
+            if instruction.opname in _CELL_READS and cells.get(name, _EMPTY) != _EMPTY:
+                self._guards.escape(self._attributes.get(cells[name], "cell_contents"), pin=True)
+            elif instruction.opname == "LOAD_NAME" and name in body.__globals__:
+                self._guards.escape(self._machine.load_global(body.__globals__, name), pin=True)
+        return self._make_class(__build_class__, body, *args, **kwargs)
+
+    def _dataclass(self, kind: type | None = None, /, **options: Any) -> Any:
+        if kind is None:
+            return functools.partial(dataclasses.dataclass, **options)
+        if id(kind) not in self._machine.created:
+            raise UnsupportedError("A class from outside is made a dataclass.")
+        return dataclasses.dataclass(kind, **options)
 
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
