@@ -396,6 +396,32 @@ def test_an_exit_comes_with_the_effects_before_it_and_real_tensors():
     assert log == [1] and type(raised.value.code) is torch.Tensor
 
 
+@pytest.mark.parametrize("key", [id, lambda x: (id(x), x.dtype)])
+def test_a_cache_that_is_keyed_by_id(key):
+    def scenario(jit):
+        cache, last, tensors = {}, [None, None], [X + 1, X + 2, X + 3]
+
+        def in_dict(x):
+            return cache.setdefault(key(x), x * 2)
+
+        def in_slot(x):
+            if last[0] != key(x):
+                last[:] = key(x), x * 2
+            return last[1]
+
+        return [[fn(tensors[i]) for i in (0, 0, 1, 1, 0, 2)] for fn in map(jit, (in_dict, in_slot))]
+
+    assert_like_eager(scenario)
+
+
+def test_a_warnings_filter_is_set_by_each_call():
+    fn = unfused(lambda: (warnings.filterwarnings("ignore", "careful"), warnings.warn("careful", stacklevel=1)))
+    for _ in range(2):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            fn()
+
+
 def test_a_counter_from_outside_counts_once_in_each_call():
     counts = collections.Counter()
     fn = unfused(lambda: counts.update("aab"))

@@ -80,8 +80,11 @@ class Guards:
         self._conditions: set[str] = set()
         self._bound_symbols: dict[str, str] = {}  # how the user would reach each
         self._distinct: dict[str, Source] = {}
+        self._addresses: dict[int, Source] = {}  # the results of `id`
+        self._ints: set[int] = set()  # those that the generated code holds
 
     def constant(self, value: Any) -> str:
+        self._ints.update(x for x in (value if type(value) is tuple else (value,)) if type(x) is int)
         if value is None or type(value) in (bool, int, str):
             return repr(value)
         label = value.__name__ if issubclass(type(value), (type, FunctionType)) else type(value).__name__
@@ -305,6 +308,12 @@ class Guards:
         if (source := self.source(value)) is not None:
             self._distinct[source.variable] = source
 
+    def address_matters(self, value: Any) -> None:
+        """The function has its `id`. If that is kept, or compared with one that was, no other object will do."""
+        self.identity_matters(value)
+        if (source := self.source(value)) is not None:
+            self._addresses[id(value)] = source
+
     def hashed(self, key: Any) -> None:
         """`key` is looked up in a set or a dict, or put into one."""
         if isinstance(key, tuple):
@@ -333,6 +342,8 @@ class Guards:
                 values = ", ".join(f"{self._bound_symbols[name]!r}: {name}" for name in names)
                 text = f"the sizes no longer satisfy {self.named(part):.200}"
                 self.require(part, text, about_shape=True, now=f"{{{values}}}")
+        for address in self._ints & self._addresses.keys():
+            self.pin(self._addresses[address])
         written = [s for s in self._sources.values() if s.journal is not None or s.written]
         written_types = {type(s.value) for s in written if not s.pinned}
         written_attributes = any(s.attributes for s in written)

@@ -119,7 +119,7 @@ class Objects:
         return issubclass(kind, kinds)
 
     def _id(self, value: Any) -> int:
-        self._guards.identity_matters(value)
+        self._guards.address_matters(value)
         return id(value)
 
     def _is(self, left: Any, right: Any) -> bool:

@@ -33,6 +33,7 @@ class Output:
         table: dict[Any, Lookaside] = {
             print: self._print,
             warnings.warn: self._warn,
+            **{fn: functools.partial(self._filter, fn) for fn in (warnings.filterwarnings, warnings.simplefilter)},
             logging.Logger.isEnabledFor: self._is_enabled,
             logging.log: functools.partial(self._replay, logging.log),
         }
@@ -78,6 +79,12 @@ class Output:
             self._replay(warnings.warn, message, category, stacklevel=stacklevel)
         else:  # the function's own catch_warnings, which is gone by the time of the replay
             self._from_line(stacklevel)(warnings.warn, message, category)
+
+    def _filter(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if warnings.filters is self._filters:
+            self._replay(fn, *args, **kwargs)
+        else:
+            fn(*args, **kwargs)
 
     def _is_enabled(self, logger: Any, level: int) -> bool:
         return bool(self._machine.questions.ask(type(logger).isEnabledFor, (logger, level), {}))
