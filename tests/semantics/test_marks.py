@@ -83,6 +83,15 @@ def test_what_another_thread_appends_is_kept(while_tracing, kind, reads):
     assert reads or seen == ["first"]
 
 
+@pytest.fixture
+def pythons_own_ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, outer)
+
+
+@pytest.mark.usefixtures("pythons_own_ctrl_c")
 def test_ctrl_c_ends_tracing_cleanly_even_if_the_function_catches_it(while_tracing):
     def fn(x, log):
         log["key"] = 1
