@@ -57,6 +57,18 @@ class Reverse(torch.autograd.Function):
         return -grad
 
 
+class Squashes(torch.autograd.Function):
+    """Its backward is not linear, so it must get its whole gradient at once."""
+
+    @staticmethod
+    def forward(ctx, a):
+        return a.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.tanh()
+
+
 def recomputed(a, b, c):
     def block(a, b):
         inner = F.dropout((a @ b).tanh(), 0.25)
@@ -86,9 +98,8 @@ STATEMENTS = [
     *("{y}, {z} = torch.stack([{a}, {b}]).sin().unbind()", "{y}, {z} = recomputed({a}, {b}, {c})"),
     *("{y} = Blocks.apply({a}, {b})", "{y}, {z} = Pair.apply({a}, {b})", "{y} = Reverse.apply({a})"),
     "{y} = {a}.sin()\n    if {y}.requires_grad: {y}.register_hook(lambda grad: None if grad is None else grad * 3)",
+    *["{y} = Attach.apply({a}, {b}.square().mean())", "{y} = Squashes.apply({a})"] * 2,
 ]
-# A second-order pass adds this gradient once more; see docs/autograd.md.
-FIRST_ORDER_ONLY = ["{y} = Attach.apply({a}, {b}.square().mean())"] * 2
 
 
 @dataclasses.dataclass(frozen=True)

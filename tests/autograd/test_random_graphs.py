@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from tests.autograd.graphs import FIRST_ORDER_ONLY, STATEMENTS, generate
+from tests.autograd.graphs import STATEMENTS, generate
 from tests.helpers import eager, unfused
 from thunder_amp._autograd import buckets
 
@@ -41,17 +41,23 @@ def second_order(loss, leaves, results):
     return slopes, [x.grad for x in leaves]
 
 
+def third_order(loss, leaves, results):
+    for _ in range(2):
+        slopes = torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+        loss = loss + sum(slope.sin().sum() for slope in slopes if slope is not None)
+    return torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
 def batched(loss, leaves, results):
     scales = torch.tensor([1.0, -2.0], dtype=loss.dtype)
     return torch.autograd.grad(loss, leaves, scales, is_grads_batched=True, allow_unused=True)
 
 
-@pytest.mark.parametrize("differentiate", [first_order, for_some, second_order, batched])
+@pytest.mark.parametrize("differentiate", [first_order, for_some, second_order, third_order, batched])
 def test_like_eager(differentiate, cut):
-    statements = STATEMENTS + (FIRST_ORDER_ONLY if differentiate is not second_order else [])
     compared = 0
     for seed in range(COUNT):
-        graph = generate(random.Random(f"{differentiate.__name__} {cut} {seed}"), statements)
+        graph = generate(random.Random(f"{differentiate.__name__} {cut} {seed}"), STATEMENTS)
 
         def outcome(jit, graph=graph):
             leaves, results = graph.run(jit)

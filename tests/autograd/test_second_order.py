@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
+from tests.autograd.graphs import Attach
 from tests.autograd.support import dynamo
 from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, eager, gradients, unfused
@@ -95,7 +96,26 @@ def hooked_and_overwritten(x):
     return x.tanh_()
 
 
+def clipped(x):
+    x.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    return x.sin()
+
+
+class SeesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x.sin(), x.cos()
+
+    @staticmethod
+    def backward(ctx, first_grad, second_grad):
+        return first_grad * (2 if second_grad is None else 5)
+
+
 MIDDLES = {
+    "an attached loss": lambda: lambda x: Attach.apply(x, x.square().mean()).sin(),
+    "a hook that clips": lambda: clipped,
+    "a Function that tells None from zeros": lambda: lambda x: SeesNone.apply(x)[0].exp(),
     "a module's backward hooks": with_backward_hooks,
     "a hook on what is then overwritten": lambda: hooked_and_overwritten,
     "a Function in a checkpoint": lambda: lambda x: checkpoint(Scaled.apply, x, use_reentrant=False),
@@ -179,6 +199,53 @@ def test_a_hessian_for_a_returned_activation():
         x, w = torch.randn(3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
         score, hidden = jit(lambda x: ((hidden := (x @ w).tanh()).pow(3).sum(), hidden))(x)
         return torch.autograd.grad(penalty(score, hidden), [hidden, w])
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("slopes", [1, 2])
+@pytest.mark.parametrize("with_score", [False, True])
+def test_an_attached_loss_counts_once_in_each_backward(slopes, with_score):
+    def scenario(jit):
+        x, w = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+        score = jit(lambda x: Attach.apply(x, w.square().sum()).sin())(x)
+        loss = sum(penalty(score, x) for _ in range(slopes))
+        return gradients(loss + score.sum() if with_score else loss, x, w)
+
+    assert_like_eager(scenario)
+
+
+def test_an_output_that_its_own_op_saves_gets_its_whole_gradient():
+    def scenario(jit):
+        x, w = torch.randn(3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+        y, seen = jit(lambda x: (x @ w).tanh())(x), []
+        loss = penalty(y, x)
+        alone = torch.autograd.grad(loss, y, retain_graph=True)
+        y.register_hook(seen.append)
+        return alone, gradients(loss + y.sum(), x, w), seen
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("last", [torch.sin, torch.sigmoid, lambda x: F.layer_norm(x, (3,)), lambda x: x.norm()])
+def test_a_penalty_reaches_an_output_only_where_eagers_does(last):
+    def scenario(jit):
+        x, w = torch.randn(3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+        y, seen = jit(lambda x: last(x @ w))(x), []
+        loss = penalty(y * torch.arange(3.0), x)
+        y.register_hook(seen.append)
+        return gradients(loss, x, w), seen
+
+    assert_like_eager(scenario, tolerance=1e-4)
+
+
+def test_the_hook_of_an_output_outlives_the_tensor():
+    def scenario(jit):
+        x, w = torch.randn(3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+        score, hidden = jit(lambda x: ((hidden := x @ w).sin(), hidden))(x)
+        hidden.register_hook(lambda grad: grad * 3)
+        del hidden
+        return gradients(penalty(score, x), x, w)
 
     assert_like_eager(scenario)
 

@@ -14,10 +14,7 @@ from thunder_amp._autograd.replay import Held, Sources
 from thunder_amp._autograd.runner import Finish, Runner
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, Trace
-from thunder_amp._torch.autograd import (
-    hooks_of,
-    place_in_graph,
-)
+from thunder_amp._torch.autograd import place_in_graph
 
 Tensor = torch.Tensor
 
@@ -59,7 +56,11 @@ class Backward:
         self._token_like = differentiable[0]
         self._leaves = [index for index, kind in enumerate(capture.output_kinds) if kind is OutputKind.LEAF]
         self._with_history = [*differentiable, *self._leaves]
-        self._hooked = [index for index in capture.script.hooked if index in differentiable]
+        self._hooked = {
+            index: {node for node in self._nodes if self._first_output + index in node.piece.targets}
+            for index in capture.script.hooked
+            if index in differentiable
+        }
         positions = {x.name: index for index, x in enumerate(capture.forward.args)}
         self._lookups = [(op.target, [positions[x.name] for x in op.args]) for op in lookups]
         self._link(capture)
@@ -100,8 +101,13 @@ class Backward:
         outputs = ends[self._first_output : self._first_output + len(outputs)]
         for index in self._with_history:
             call.outputs[index] = weakref.ref(outputs[index])
-        for index in self._hooked:
-            call.hooks[index] = weakref.ref(hooks_of(outputs[index]))
+        for index, users in self._hooked.items():
+            # The tensor is gone by the time of a replay. The nodes that lead to it keep its place, without a cycle.
+            place = place_in_graph(outputs[index])
+            call.places[index] = weakref.ref(place)
+            for ctx in filter(None, (ref() for ref in call.nodes)):
+                if ctx.node in users:
+                    vars(ctx).setdefault("places", []).append(place)
         return outputs
 
     def traces(self) -> list[Any]:

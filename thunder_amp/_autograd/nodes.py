@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.pieces import Piece
-from thunder_amp._autograd.replay import Hooks, Sources
+from thunder_amp._autograd.replay import Meetings, Sources
 from thunder_amp._autograd.runner import Present, Runner
 from thunder_amp._ir import Named, TensorMeta
 
@@ -53,13 +53,14 @@ class Graph:
 class Call:
     """What the nodes of one call share. It must not lead back to them: nothing could collect that cycle."""
 
-    __slots__ = ("graph", "late", "weights", "nodes", "outputs", "hooks", "passes")
+    __slots__ = ("graph", "late", "weights", "nodes", "outputs", "places", "meetings", "passes")
 
     def __init__(self, graph: Graph, late: list[Any], weights: list[Any]) -> None:
         self.graph, self.late, self.weights = graph, late, weights
         self.nodes: list[weakref.ref[Any]] = []
         self.outputs: dict[int, weakref.ref[Tensor]] = {}
-        self.hooks: dict[int, weakref.ref[Hooks]] = {}  # of outputs that the function hooks; they outlive the tensor
+        self.places: dict[int, weakref.ref[Tensor]] = {}  # in the graph, of outputs that the function hooks
+        self.meetings: Meetings | None = None  # from the first replay on
         self.passes: dict[int, Any] = {}  # by the id of the running backward
 
 

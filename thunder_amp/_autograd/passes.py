@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
-from thunder_amp._autograd.replay import Held, Replay
+from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
 from thunder_amp._torch.autograd import (
-    HOOKS_OF_TENSOR,
     at_end_of_backward,
     backward_id,
+    edge_finder,
     is_batched_or_dual,
     is_wanted,
     keeps_graph,
@@ -82,7 +82,7 @@ class ReplayPass:
 
     def __init__(self, call: Call) -> None:
         self._graph = call.graph
-        self._cotangents: dict[int, Tensor] = {}
+        self._cotangents: dict[int, Tensor | None] = {}
         self._gradients: dict[frozenset[int], dict[int, Tensor | None]] = {}
         self._errors: dict[Node, RuntimeError] = {}
         self._wanted: set[int] = set()
@@ -91,7 +91,8 @@ class ReplayPass:
     def _build(self, call: Call) -> Replay:
         saved: dict[int, Any] = {}
         held: Held | None = None
-        for ctx in filter(None, (ref() for ref in call.nodes)):
+        nodes = [ctx for ref in call.nodes if (ctx := ref()) is not None]
+        for ctx in nodes:
             try:
                 tensors, objects = saved_by_node(ctx)
             except RuntimeError as error:  # which matters only if this backward gets there
@@ -106,18 +107,19 @@ class ReplayPass:
         outputs = {index: x for index, ref in call.outputs.items() if (x := ref()) is not None}
         # The caller may have written into one since.
         outputs = {index: x for index, x in outputs.items() if x.is_leaf or getattr(x.grad_fn, "call", None) is call}
-        replay = self._graph.sources.replay(held, saved, outputs, call.late)
-        hooks = {index: getattr(x, HOOKS_OF_TENSOR) for index, x in outputs.items()}
-        for index, found in (hooks | {index: ref() for index, ref in call.hooks.items()}).items():
-            if found:
-                replay.add_hooks(index, found)
+        places = {index: x for index, ref in call.places.items() if (x := ref()) is not None}
+        call.meetings = call.meetings or Meetings(call.nodes)
+        replay = self._graph.sources.replay(held, saved, places | outputs, call.late, call.meetings)
+        for ctx in nodes:
+            if (output := ctx.node.piece.node_of) is not None:
+                replay.join(output, edge_finder(ctx, outputs.get(output)))
         return replay
 
     def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         piece = ctx.node.piece
         if ctx.node in self._errors:
             raise self._errors[ctx.node]
-        if cotangent is not None:
+        if piece.node_of is not None:
             self._cotangents[piece.node_of] = cotangent
         if self._wanted.isdisjoint(piece.targets):
             return ()
@@ -137,7 +139,8 @@ def pass_of(call: Call, cotangent: Tensor | None) -> CompiledPass | ReplayPass:
     for lookup, weights in call.weights:
         lookup.before_backward(weights)
     needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
-    started = ReplayPass(call) if needs_replay else CompiledPass(call.graph)
+    meets_replay = call.meetings is not None and call.meetings.current()
+    started = ReplayPass(call) if needs_replay or meets_replay else CompiledPass(call.graph)
     if len(call.graph.nodes) > 1:
         call.passes[backward_id()] = started
         at_end_of_backward(functools.partial(call.passes.__delitem__, backward_id()))

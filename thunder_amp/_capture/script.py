@@ -16,7 +16,7 @@ from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value, leaves
-from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, set_grad_mode
+from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, saves_result, set_grad_mode
 from thunder_amp._torch.pytree import tree_leaves, tree_map
 
 
@@ -48,6 +48,7 @@ class FunctionStep:
     saved: list[Link | None]
     inputs: list[Link | None]  # None for an argument that needs no gradient
     results: list[Value | None]
+    sees_none: bool  # whether a missing gradient is given to it as None
     module_hooks: ModuleHooks | None  # set if it only exists to carry these
 
     @property
@@ -77,6 +78,7 @@ class Script:
     steps: list[Step] = field(default_factory=list)
     roots: dict[int, Link] = field(default_factory=dict)  # the differentiable outputs
     saved: set[str] = field(default_factory=set)  # what autograd saves: more than the first derivatives read
+    self_saved: list[int] = field(default_factory=list)  # the outputs that their own op saves
     hooked: list[int] = field(default_factory=list)  # the outputs that the function put a hook on
     lasting: list[int] = field(default_factory=list)  # inputs that outlive the call anyway: parameters and leaves
     obstacle: str | None = None  # why there can be no replay
@@ -155,6 +157,7 @@ class _Writer:
             saved=[None if x is None else self.link_to(x) for x in saved],
             inputs=[self._input(next(edges)) if needed else None for needed in node.needs_input_grad],
             results=[self.names.get((node, index)) for index in range(count_results(node))],
+            sees_none=node in self.history.sees_none,
             module_hooks=self.history.module_hooks.get(node),
         )
 
@@ -207,6 +210,7 @@ def write_script(recorder: Recorder, calls: list[Op], outputs: Sequence[Any], no
     script = Script(
         roots={index: writer.link_to(outputs[index]) for index in writer.output_edges.values()},
         saved={names[id(x)] for node in nodes for x in saved_by(node) if id(x) in names},
+        self_saved=[index for edge, index in writer.output_edges.items() if saves_result(*edge)],
         hooked=[index for index, x in enumerate(outputs) if any(noted.fake is x for noted in history.hooks)],
         lasting=[i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or x.is_leaf and x.requires_grad],
     )

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_functorch
 from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 __all__ = [
     "DelayedError",
@@ -16,7 +18,7 @@ __all__ = [
     "backward_id",
     "class_of",
     "count_results",
-    "hooks_of",
+    "edge_finder",
     "is_batched_or_dual",
     "is_functorch_wrapper",
     "is_wanted",
@@ -31,10 +33,12 @@ __all__ = [
     "run_engine",
     "running_node",
     "saved_by",
+    "saves_result",
     "set_grad_mode",
     "top_saved_tensor_hooks",
     "unwrap_functorch",
     "versions_of",
+    "zero_gradient",
 ]
 
 HOOKS_OF_TENSOR = "_backward_hooks"
@@ -83,10 +87,33 @@ def place_in_graph(tensor: torch.Tensor) -> torch.Tensor:
     return place
 
 
-def hooks_of(tensor: torch.Tensor) -> Any:
-    """The dict that a tensor's hooks will be put in. Its node keeps it alive."""
-    tensor.register_hook(lambda grad: None).remove()
-    return tensor._backward_hooks
+@functools.cache
+def _context_owns_node() -> bool:
+    """In older versions of torch, a custom Function's context can outlive its node."""
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    with outside_vmap(), torch.enable_grad():
+        ctx = Probe.apply(torch.empty(0, requires_grad=True)).grad_fn
+    try:
+        return bool(ctx.next_functions)
+    except RuntimeError:
+        return False
+
+
+def edge_finder(ctx: Any, result: torch.Tensor | None) -> Callable[[], GradientEdge | None]:
+    """Gives the edge to a custom Function's only result. It keeps the node alive where it can."""
+    if result is not None or _context_owns_node():
+        edge = GradientEdge(ctx, 0) if result is None else get_gradient_edge(result)
+        return lambda: edge
+    ref = weakref.ref(ctx)
+    return lambda: None if (node := ref()) is None else GradientEdge(node, 0)
+
+
+def zero_gradient(edge: GradientEdge) -> torch.Tensor:
+    meta = edge.node._input_metadata[edge.output_nr]
+    return torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -113,6 +140,14 @@ def count_results(node: Any) -> int:
 @functools.cache
 def _saved_fields(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saves_result(node: Any, index: int) -> bool:
+    """Whether the formula of one of torch's own nodes reads that result of the node."""
+    kind: Any = type(node)
+    results = ("result", f"result{index}", "values", "solution", "eigenvalues", "eigenvectors")
+    names = (field.removeprefix("_raw_saved_") for field in _saved_fields(kind))
+    return any(name in results or name[0].isupper() for name in names)  # the latter name factors, as Q and R
 
 
 def saved_by(node: Any) -> list[Any]:

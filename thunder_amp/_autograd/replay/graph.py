@@ -5,15 +5,17 @@ Torch's own formulas then give derivatives of any order, in the forward's dtypes
 
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import BackwardHook
 
+from thunder_amp._autograd.replay.meetings import Meetings
 from thunder_amp._autograd.replay.plan import Plan, Way, opaque_call_of, operator_of
-from thunder_amp._autograd.replay.shims import Attach, Hooks, LaterHooks, Supplying, replaced, with_backward
+from thunder_amp._autograd.replay.shims import Attach, Divert, Steering, Supplying, replaced
 from thunder_amp._capture import (
     Capture,
     FunctionStep,
@@ -26,12 +28,24 @@ from thunder_amp._capture import (
 )
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value, leaves, map_leaves
-from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.autograd import class_of, run_engine, zero_gradient
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.pytree import tree_leaves, tree_map
 from thunder_amp._torch.storage import strided_zeros
 
 Tensor = torch.Tensor
+
+
+def own_nodes(start: Any) -> set[Any]:
+    """The nodes of its replay that a node leads to."""
+    nodes, waiting = set(), [start]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            function = class_of(node) if isinstance(node, BackwardCFunction) else None
+            edges = () if function is Attach else node.next_functions[:1] if function is Divert else node.next_functions
+            waiting += [earlier for earlier, _ in edges]
+    return nodes
 
 
 class Replay:
@@ -42,6 +56,7 @@ class Replay:
         available: Mapping[str, Any],
         outputs: Mapping[int, Tensor],
         late: Sequence[Any],
+        meetings: Meetings,
     ) -> None:
         self._capture, self._plan, self._real_outputs = capture, plan, outputs
         self._available = {name: available[name] for name in plan.supplied}
@@ -55,7 +70,12 @@ class Replay:
         self._copies: list[Tensor] = []
         self._roots: dict[int, GradientEdge] = {}
         self._targets: dict[int, list[GradientEdge]] = {}
-        self._hooks = LaterHooks()
+        self._diverted: dict[int, list[Tensor]] = {}  # by output
+        self._functions: dict[Any, int] = {}  # the number of each custom Function's node
+        others = [step for step in capture.script.steps if not isinstance(step, OpStep)]
+        self._steering = Steering(meetings, any(isinstance(x, HookStep) or x.module_hooks for x in others))
+        self._real_roots = {index: link for index, link in capture.script.roots.items() if index in outputs}
+        self._self_saved = [index for index in capture.script.self_saved if index in outputs]
 
     def run(self, inputs: Mapping[int, Any], gpus: list[torch.device], random_state: RandomState | None) -> None:
         """`inputs` has, by place, tensors with the histories of the call's inputs."""
@@ -82,31 +102,51 @@ class Replay:
                     self._targets[len(names) + index] = [self._roots[index]]
             for index, stand_in in self._stand_ins.items():
                 self._targets.setdefault(len(names) + index, []).append(get_gradient_edge(stand_in))
+        self._locate_functions()
         # Autograd raises if it gets to a blank, as eager does for a saved tensor that has changed.
         blanks = [self._values[name] for name in self._plan.missing if isinstance(self._values.get(name), Tensor)]
         torch.autograd.graph.increment_version(blanks + self._copies)
         self._values, self._available, self._detached, self._function_results = {}, {}, {}, {}
 
-    def add_hooks(self, output: int, hooks: Hooks) -> None:
-        """The hooks of a real output, for gradients of later passes that reach its replay without passing it."""
-        if (edge := self._roots.get(output)) is not None:
-            edge.node.register_prehook(functools.partial(self._hooks.run, hooks, edge.output_nr))
+    def _locate_functions(self) -> None:
+        """Notes which outputs lead to each custom Function, and which inputs and outputs it leads to."""
+        meetings = self._steering.meetings
+        for index, edge in self._roots.items() if self._functions else ():
+            for node in self._functions.keys() & own_nodes(edge.node):
+                meetings.outputs[self._functions[node]].add(index)
+        for node, number in self._functions.items():
+            earlier = own_nodes(node) - {node}
+            reached = (target for target, edges in self._targets.items() if any(x.node in earlier for x in edges))
+            meetings.targets[number].update(reached)
 
-    def gradients(self, cotangents: Mapping[int, Tensor], targets: Sequence[int]) -> dict[int, Tensor | None]:
+    def join(self, output: int, real: Callable[[], GradientEdge | None]) -> None:
+        """A later backward can reach an output's replay without passing the output, as by what `tanh` saves."""
+        if (edge := self._roots.get(output)) is None:
+            return
+        if output in self._diverted:
+            hook = functools.partial(self._steering.divert, self._diverted[output], edge.output_nr)
+        else:
+            hook = functools.partial(self._steering.show_to_hooks, real, edge.output_nr)
+        edge.node.register_prehook(hook)
+
+    def gradients(self, cotangents: Mapping[int, Tensor | None], targets: Sequence[int]) -> dict[int, Tensor | None]:
         """The gradients of some inputs and outputs, given the whole gradients of the outputs that they come from."""
-        roots = [(self._roots[index], x) for index, x in cotangents.items() if index in self._roots]
+        meetings = self._steering.meetings.current()
+        # Other copies of a custom backward wait for this one, even if it has nothing to add.
+        roots = [(self._roots[i], x) for i, x in cotangents.items() if i in self._roots and (x is not None or meetings)]
         wanted = [(target, edge) for target in targets for edge in self._targets.get(target, ())]
         if not roots or not wanted:
             return {}
         hooks = [edge.node.register_prehook(functools.partial(replaced, edge.output_nr, x)) for edge, x in roots]
-        self._hooks.paused = True
+        self._steering.serving = meetings
         try:
             with no_autocast():
-                edges, grads = zip(*roots, strict=True)
+                edges = tuple(edge for edge, _ in roots)
+                grads = tuple(zero_gradient(edge) if x is None else x for edge, x in roots)
                 inputs = tuple(edge for _, edge in wanted)
                 found = run_engine(edges, grads, True, torch.is_grad_enabled(), inputs, True, accumulate_grad=False)
         finally:
-            self._hooks.paused = False
+            self._steering.serving = None
             for hook in hooks:
                 hook.remove()
         gradients: dict[int, Tensor | None] = {}
@@ -141,6 +181,13 @@ class Replay:
                 self._stand_ins[link.output] = Attach.apply(self._real_outputs[link.output], [tensor])
         return self._stand_ins[link.output]
 
+    def _divert(self, arguments: list[Tensor], outputs: list[int]) -> None:
+        """Gives the node that is about to make `outputs` a way to the real ones, through one of its arguments."""
+        for index in outputs:
+            if (place := next((i for i, x in enumerate(arguments) if x.requires_grad), None)) is not None:
+                diverted = self._diverted[index] = []
+                arguments[place] = Divert.apply(arguments[place], self._real_outputs[index], diverted)
+
     def _run_op(self, step: OpStep) -> None:
         op, way = step.op, self._plan.ways[step.op]
         if op.target is get_random_state and op.output.name in self._available:
@@ -153,6 +200,8 @@ class Replay:
         if way is Way.SUPPLY and not (op.mutates or any(isinstance(x, Value) for x in op.outputs)):
             return
         tensors = [self._tensor(link) for link in step.links]
+        if step.grad_enabled and not (op.is_view or op.mutates):
+            self._divert(tensors, [i for i in self._self_saved if self._real_roots[i].value.name in op.writes])
         remaining = iter(tensors)
 
         def argument(x: Any) -> Any:
@@ -235,6 +284,8 @@ class Replay:
             return None if link is None else self._tensor(link)
 
         def prepare(ctx: Any) -> Any:
+            self._functions[ctx] = step.number
+            ctx.set_materialize_grads(not step.sees_none)
             ctx.save_for_backward(*map(saved, step.saved))
             vars(ctx).update({name: self._fill(state) for name, state in step.attributes.items()})
             return tuple(results)
@@ -245,7 +296,10 @@ class Replay:
             for index, state in step.closure.items():
                 cells[index] = types.CellType(self._fill(state))
             backward = types.FunctionType(backward.__code__, backward.__globals__, closure=tuple(cells))
-        function = with_backward(backward)
+        function = self._steering.function(step.number, backward)
+        kept = {link.value.name for link in step.saved if link is not None and not link.attached}
+        own = {i: x.value.name for i, x in self._real_roots.items() if x.function and x.function[0] == step.number}
+        self._divert(inputs, [index for index, name in own.items() if name in kept])
         function.prepare = prepare
         function.apply(*inputs)
         del function.prepare

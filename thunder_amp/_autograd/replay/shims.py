@@ -1,14 +1,16 @@
 """The small Functions, modes and hooks with which a replay steers autograd."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
+from thunder_amp._autograd.replay.meetings import COMPILED, Grads, Meeting, Meetings
+from thunder_amp._torch.autograd import run_engine, zero_gradient
 from thunder_amp._torch.dispatch import TorchDispatchMode
 
 Tensor = torch.Tensor
-Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 
 
 class Attach(torch.autograd.Function):
@@ -24,18 +26,68 @@ class Attach(torch.autograd.Function):
         return grad, None
 
 
-def with_backward(backward: Callable[..., Any]) -> Any:
-    """A Function with a user's backward. Its forward is done: `prepare` fills the context and gives the results."""
+class Divert(torch.autograd.Function):
+    """Stands before the op that makes an output. What that op's node puts in `diverted` goes to the real output."""
 
-    class Replayed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            return Replayed.prepare(ctx)
+    @staticmethod
+    def forward(ctx: Any, argument: Tensor, output: Tensor, diverted: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.diverted = diverted
+        return argument.detach()
 
-        prepare: Callable[[Any], Any]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+        return grad, ctx.diverted.pop() if ctx.diverted else None, None
 
-    Replayed.backward = staticmethod(backward)  # type: ignore[method-assign]
-    return Replayed
+
+class Steering:
+    """What the nodes of a replay do differently in later backwards, which reach them by the values that they saved."""
+
+    def __init__(self, meetings: Meetings, has_hooks: bool) -> None:
+        self.meetings = meetings
+        self._has_hooks = has_hooks  # which must not get None where eager gives them a tensor
+        self.serving: dict[int, Meeting] | None = None  # set while the replay works for the compiled nodes
+
+    def divert(self, diverted: list[Tensor], index: int, grads: Grads) -> Grads | None:
+        if self.serving is not None or (gradient := grads[index]) is None:
+            return None
+        diverted[:] = [gradient]
+        return replaced(index, torch.zeros_like(gradient) if self._has_hooks else None, grads)
+
+    def show_to_hooks(self, find_output: Callable[[], GradientEdge | None], index: int, grads: Grads) -> Grads | None:
+        """For a gradient that cannot be sent through the real output's node. Asking for it there runs the hooks."""
+        if self.serving is not None or (gradient := grads[index]) is None:
+            return None
+        if (output := find_output()) is None:
+            return None
+        asked = run_engine(
+            (output,), (gradient,), True, torch.is_grad_enabled(), (output,), True, accumulate_grad=False
+        )
+        return replaced(index, asked[0], grads)
+
+    def function(self, number: int, backward: Callable[..., Any]) -> Any:
+        """A Function with a user's backward. Its forward is done: `prepare` fills the context and gives the results."""
+
+        class Replayed(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *inputs: Any) -> Any:
+                self.meetings.copies[number].add(ctx)
+                return Replayed.prepare(ctx)
+
+            @staticmethod
+            def backward(ctx: Any, *grads: Tensor | None) -> Any:
+                meetings, copy = (
+                    (self.meetings.current(), id(ctx)) if self.serving is None else (self.serving, COMPILED)
+                )
+                whole = meetings[number].arrive(copy, grads) if number in meetings else grads
+                if whole is not None:
+                    return backward(ctx, *whole)
+                edges = [GradientEdge(*edge) for edge in ctx.next_functions]
+                return tuple(zero_gradient(edge) if edge.node and self._has_hooks else None for edge in edges)
+
+            prepare: Callable[[Any], Any]
+
+        return Replayed
 
 
 class Supplying(TorchDispatchMode):
@@ -55,17 +107,5 @@ class Supplying(TorchDispatchMode):
         return result
 
 
-class LaterHooks:
-    paused = False  # while the gradients are asked for that the real nodes hand on, and so show to the hooks
-
-    def run(self, hooks: Hooks, index: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
-        if self.paused or (gradient := grads[index]) is None:
-            return None
-        for hook in list(hooks.values()):
-            changed = hook(gradient)
-            gradient = gradient if changed is None else changed
-        return replaced(index, gradient, grads)
-
-
-def replaced(index: int, gradient: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+def replaced(index: int, gradient: Tensor | None, grads: Grads) -> tuple[Tensor | None, ...]:
     return (*grads[:index], gradient, *grads[index + 1 :])

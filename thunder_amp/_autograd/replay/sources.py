@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_amp._autograd.replay.graph import Replay
+from thunder_amp._autograd.replay.meetings import Meetings
 from thunder_amp._autograd.replay.plan import Planner
 from thunder_amp._capture import Capture, RandomState, flat, get_random_state
 from thunder_amp._errors import UnsupportedError
@@ -61,7 +62,12 @@ class Sources:
         return Held(kept, versions_of(kept[: len(self._tensors)]), places, random_state)
 
     def replay(
-        self, held: Held, saved: Mapping[int, Any], outputs: Mapping[int, torch.Tensor], late: Sequence[Any]
+        self,
+        held: Held,
+        saved: Mapping[int, Any],
+        outputs: Mapping[int, torch.Tensor],
+        late: Sequence[Any],
+        meetings: Meetings,
     ) -> Replay:
         """`saved` has the saved values that are still there, and `outputs` the real outputs, both by place."""
         script, inputs = self._capture.script, self._capture.forward.args
@@ -75,7 +81,8 @@ class Sources:
         changed = {index for index, old, new in versions if old != new}
         values = {inputs[index].name: x for index, x in kept.items() if index not in changed}
         values.update({self._saved[index]: x for index, x in saved.items()})
-        replay = Replay(self._capture, self._planner.plan(values, held.random_state is not None), values, outputs, late)
+        plan = self._planner.plan(values, held.random_state is not None)
+        replay = Replay(self._capture, plan, values, outputs, late, meetings)
         with outside_vmap(), torch.random.fork_rng(self._gpus):
             replay.run(kept | dict(zip(self._placed, held.places, strict=True)), self._gpus, held.random_state)
         return replay
