@@ -6,18 +6,22 @@ So the flag is set for the calls of our modules alone, and only if the innermost
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
 from thunder_amp._state import nesting_depth
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
+from thunder_amp._torch.frames import recomputations
 
 
 class _Thread(threading.local):
     depth: int | None = None  # that of the Trainer's region, while it is open and has turned the cache off
+    answers: Iterator[bool] | None = None  # while a checkpoint runs its function again: what its calls got at first
 
 
 _thread = _Thread()
@@ -48,8 +52,7 @@ def switch_cache(twin: Any, enabled: bool) -> None:
 
 
 def _with_cache(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # A checkpoint makes this call again in the backward, outside the region, and must get the same trace there.
-    if _thread.depth != nesting_depth() or top_saved_tensor_hooks(True) is not None:
+    if not _gets_cache():
         return forward(*args, **kwargs)
     try:
         return _with_flag(True, forward, args, kwargs)
@@ -57,6 +60,44 @@ def _with_cache(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         stats = getattr(forward, "_lc_cs", None)
         if stats is None or stats.eager_calls:  # code that ran eagerly has filled torch's own cache
             torch.clear_autocast_cache()
+
+
+def _gets_cache() -> bool:
+    """A checkpoint makes this call again in the backward, outside the region, and must get the same trace there."""
+    if _thread.answers is None and _thread.depth is None:
+        return False
+    checkpoints = _answers_of_checkpoints()
+    if _thread.answers is not None:
+        answer = next(_thread.answers, False)
+    else:  # hooks that are not those of torch's checkpoint may be another library's, which we cannot follow
+        answer = _thread.depth == nesting_depth() and bool(checkpoints or top_saved_tensor_hooks(True) is None)
+    for answers in checkpoints:
+        answers.append(answer)
+    return answer
+
+
+def _answers_of_checkpoints() -> list[list[bool]]:
+    """A list for each checkpoint round this call, which its recomputation will read."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _recompute.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    lists = []
+    for _, holder, name in recomputations(frames):
+        if not hasattr(holder, "_thunder_amp_answers"):
+            holder._thunder_amp_answers = []
+            setattr(holder, name, functools.partial(_recompute, holder._thunder_amp_answers, getattr(holder, name)))
+        lists.append(holder._thunder_amp_answers)
+    return lists
+
+
+def _recompute(answers: list[bool], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, _thread.answers = _thread.answers, iter(answers)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        _thread.answers = outer
 
 
 def _with_flag(enabled: bool, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -152,6 +152,25 @@ def test_a_checkpoint_round_a_compiled_module(pl, reentrant):
     assert_same(*results)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("place", ["round it", "twice round it", "round a region without the cache"])
+def test_a_checkpoint_keeps_the_cache(pl, place, reentrant):
+    def checkpointed(fn):
+        return lambda x: torch.utils.checkpoint.checkpoint(fn, x, use_reentrant=reentrant)
+
+    def forward(self, batch):
+        encoder = {
+            "round it": checkpointed(self.encoder),
+            "twice round it": checkpointed(checkpointed(self.encoder)),
+        }.get(place, checkpointed(torch.autocast("cpu", cache_enabled=False)(self.encoder.forward)))
+        return checkpointed(self.heads[0])(encoder(batch[0].requires_grad_()))
+
+    model = make_model(pl)
+    type(model).forward = forward
+    casts = count_casts(pl, "fit", callback(["encoder", "heads.0"]), model, accumulate_grad_batches=4)
+    assert casts == (16 if "without" in place else 2)
+
+
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
 def test_a_stage_needs_no_fit_before_it(pl, stage):
     model = make_model(pl)
