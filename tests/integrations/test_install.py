@@ -123,6 +123,26 @@ def negation_for_sine(line):
     return prims.neg.bind(*line.args, output=line.output) if line.sym is thunder.torch.sin else line
 
 
+class NegatesByName(thunder.Transform):
+    """It names none of Thunder's symbols, so only running it shows what it needs."""
+
+    def __init__(self, negate):
+        self.negate = negate
+
+    def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
+        copy = from_trace(computation)
+        copy.bound_symbols = [
+            self.negate(*x.args, output=x.output) if x.sym.name == "sin" else x for x in computation.bound_symbols
+        ]
+        return prologue, copy, epilogue
+
+
+class ReadsThePrologue(thunder.Transform):
+    def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
+        next(line for line in prologue.bound_symbols if line.sym.name == "check_tensor_shape_and_metadata")
+        return prologue, computation, epilogue
+
+
 def only_result(fn):
     return lambda x: fn(x)[0]
 
@@ -132,6 +152,8 @@ NEEDING_STOCK = {
     "Thunder's symbol neg": lambda jit: jit(Negated()),
     "executor 'negating'": lambda jit: jit(lambda x: x.sin(), executors=[negating_executor()]),
     "NegatesInstead": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesInstead()]),
+    "NegatesByName": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesByName(prims.neg.bind)]),
+    "ReadsThePrologue fails": lambda jit: jit(lambda x: -x, transforms=[ReadsThePrologue()]),
     "_GradTransform": lambda jit: only_result(grad(jit(lambda x: x * x * -0.5))),
 }
 
@@ -147,6 +169,41 @@ def test_what_needs_thunders_symbols_goes_to_stock_thunder(cause):
                 assert_same(compiled(x), -x)
     (message,) = [str(warning.message) for warning in seen if "stock Thunder" in str(warning.message)]
     assert cause in message
+
+
+def by_a_late_import(line):
+    from thunder.core.prims import PrimIDs
+
+    return line.sym.id is PrimIDs.SIN
+
+
+SINES = {thunder.torch.sin, prims.sin}
+# How a transform may pick its lines, and whether our traces have such lines.
+PICKS = {
+    "a name": (lambda line: line.sym.name == "sin", True),
+    "a cast": (lambda line: line.sym is prims.convert_element_type, True),
+    "a cast's id": (lambda line: line.sym.id == prims.PrimIDs.CONVERT_ELEMENT_TYPE, True),
+    "a symbol": (lambda line: line.sym is thunder.torch.sin, False),
+    "a symbol's id": (lambda line: line.sym.id in ("torch.sin", "torch.cos"), False),
+    "a set of symbols": (lambda line: line.sym in SINES, False),
+    "a prim's id": (by_a_late_import, False),
+}
+
+
+@pytest.mark.parametrize(("pick", "is_ours"), PICKS.values(), ids=PICKS)
+def test_a_transform_that_looks_at_lines_gets_traces_that_have_them(pick, is_ours):
+    found = []
+
+    class Counts(thunder.Transform):
+        def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
+            found.extend(x for line in computation.bound_symbols for x in (line, *line.subsymbols) if pick(x))
+            return prologue, computation, epilogue
+
+    compiled = thunder.jit(Affine(), transforms=[Counts()], executors=["torch"])
+    assert isinstance(compiled, thunder.ThunderModule) != is_ours
+    with torch.autocast("cpu", enabled=is_ours):
+        assert compiled(torch.randn(8, 8)).dtype is (torch.bfloat16 if is_ours else torch.float32)
+    assert found
 
 
 @pytest.mark.parametrize("fn", [negated, Negated()])

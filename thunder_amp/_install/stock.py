@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from thunder.core.transform_common import Transform
 
-from thunder_amp._errors import ThunderOnlyError
+from thunder_amp._errors import ThunderOnlyError, summary
 from thunder_amp._install.options import for_stock
+from thunder_amp._install.transforms import raised_by
 from thunder_amp._patches.entry import stock_jit
 from thunder_amp._torch.dispatch import is_any_autocast_enabled
 
@@ -52,10 +53,10 @@ def with_stock_in_reserve(ours: Any, fn: Callable[..., Any], options: Mapping[st
         eager_calls = ours._lc_cs.eager_calls
         try:
             return ours(*args, **kwargs)
-        except ThunderOnlyError as error:
-            if ours._lc_cs.eager_calls != eager_calls:  # a part of the call has run for real
+        except Exception as error:
+            why = _why_stock(error, options)
+            if why is None or ours._lc_cs.eager_calls != eager_calls:  # a part of the call has run for real
                 raise
-            why = error.cause
         current = compile_on_stock(fn, options, why)
         vars(compiled).update({name: value for name, value in vars(current).items() if name.startswith("_lc_")})
         vars(compiled)["_thunder_amp_compiler"] = None
@@ -63,3 +64,11 @@ def with_stock_in_reserve(ours: Any, fn: Callable[..., Any], options: Mapping[st
 
     compiled.__wrapped__ = ours.__wrapped__
     return compiled
+
+
+def _why_stock(error: Exception, options: Mapping[str, Any]) -> str | None:
+    if isinstance(error, ThunderOnlyError):
+        return error.cause
+    if (transform := raised_by(options.get("transforms") or (), error)) is not None:
+        return f"{type(transform).__name__} fails on thunder_amp's traces: {summary(error)}"
+    return None
