@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import thunder_amp
 from tests.autograd.support import Products, large_layers
 from tests.helpers import EXACT, ROUNDED, assert_same, eager, unfused
+from tests.inspection.test_check import Plant
 
 
 class Block(nn.Module):
@@ -210,6 +211,50 @@ def the_all_reduce_overlaps_the_backward():
     assert_same(results[1], results[0])
 
 
+def reports_leave_training_as_it_was(order):
+    """Before the first call, and between a forward and its backward. One rank runs the model more often."""
+    results = []
+    for with_reports in (False, True):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        model, x = FSDP_ORDERS[order](unfused, mp_policy=MIXED), torch.randn(4, 8)
+        if with_reports:
+            verdict = thunder_amp.check(model, x)
+            assert verdict.ok and verdict.comparisons[0].dtype is torch.bfloat16, verdict
+            names = {c.name for c in verdict.comparisons if c.kind == "gradient"}
+            assert names == dict(model.named_parameters()).keys()
+        y = model(x)
+        if with_reports:
+            report = thunder_amp.find_overflow(model, x / dist.get_rank())
+            assert (report.cause, report.bad_input) == [("input", "x"), (None, None)][dist.get_rank()], report
+        y.sum().backward()
+        results.append(train(model))
+    assert_same(*results)
+    assert thunder_amp.explain(model).calls
+
+
+def check_finds_a_fault_in_a_sharded_block():
+    faults = iter([[], [Plant(torch.ops.aten.tanh.default, torch.neg)]])
+    model = sharded(lambda block, shard: shard(unfused(block, transforms=next(faults))), mp_policy=MIXED)
+    verdict = thunder_amp.check(model, torch.randn(4, 8))
+    assert not verdict.ok and verdict.module.startswith("layers.1"), verdict
+
+
+def find_overflow_mends_a_sharded_model():
+    torch.manual_seed(0)
+    model, x = Model(), torch.randn(4, 8)
+    nn.init.constant_(model.layers[1].norm.bias, 1.0)
+    nn.init.constant_(model.layers[1].up.weight, 2e4)
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.float16))
+    report = thunder_amp.find_overflow(model, x)
+    assert (report.cause, report.module, report.region) == ("overflow", "layers.1.up", ("cpu", torch.float16)), report
+    assert report.tried_compiled
+    model = unfused(model, policy=report.policy)
+    model.forward = torch.autocast(*report.region)(model.forward)
+    assert thunder_amp.find_overflow(model, x).ok and thunder_amp.check(model, x).ok
+
+
 CASES = {
     "DDP(jit(model))": functools.partial(like_eager, lambda jit: DDP(jit(Model()))),
     "jit(DDP(model))": functools.partial(like_eager, lambda jit: jit(DDP(Model()))),
@@ -221,10 +266,16 @@ CASES = {
         f"{name}, mixed precision": functools.partial(like_eager, functools.partial(build, mp_policy=MIXED))
         for name, build in list(FSDP_ORDERS.items())[:4]
     },
+    **{
+        f"reports on {order}": functools.partial(reports_leave_training_as_it_was, order)
+        for order in ("fully_shard(jit(block))", "jit(root) after its blocks", "fully_shard(block).compile()")
+    },
     "fully_shard, fused": functools.partial(like_eager, sharded_layer, thunder_amp.jit, ROUNDED),
     **{
         case.__name__: case
         for case in (
+            check_finds_a_fault_in_a_sharded_block,
+            find_overflow_mends_a_sharded_model,
             ddp_under_dynamo,
             the_all_reduce_overlaps_the_backward,
             no_whole_copy_is_kept,

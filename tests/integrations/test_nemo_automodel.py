@@ -77,6 +77,13 @@ def with_policy(model):
     return model
 
 
+def assert_the_reports_find_no_fault(model):
+    ids = torch.arange(24).view(2, 12)
+    verdict, report = thunder_amp.check(model, input_ids=ids), thunder_amp.find_overflow(model, input_ids=ids)
+    assert verdict.ok and report.ok, (verdict, report)
+    assert {c.name for c in verdict.comparisons if c.kind == "gradient"} == dict(model.named_parameters()).keys()
+
+
 def train_sharded():
     with torch.compiler.set_stance("force_eager"):
         _, want = train(FSDP2, StockRecipe)
@@ -89,14 +96,14 @@ def train_sharded():
     for layer in model.model.layers:
         assert any(regions(thunder.last_traces(graph)[-1]) for graph in thunder_amp.last_graphs(layer))
     assert "model.layers.*.mlp.up_proj" in str(thunder_amp.explain(model))
-    with pytest.raises(thunder_amp.UnsupportedError, match="not sharded"):
-        thunder_amp.check(model, torch.arange(12).view(2, 6))
+    assert_the_reports_find_no_fault(model)
 
     model, got = train(FSDP2, StockRecipe, with_policy)
     assert got == pytest.approx(want, rel=5e-3)
     traces = [thunder.last_traces(layer)[-1] for layer in model.model.layers]
     products = [[op.output.meta.dtype for op in trace.ops if op.sym.name == "mm"] for trace in traces]
     assert [(dtypes.count(torch.bfloat16), dtypes.count(torch.float32)) for dtypes in products] == [(7, 0), (4, 3)]
+    assert_the_reports_find_no_fault(model)
     return got
 
 

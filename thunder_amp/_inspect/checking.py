@@ -86,7 +86,7 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     Weights, gradients, buffers and random state stay as they were.
     """
     subject, rounding = Subject(model, args, kwargs), Rounding()
-    is_compiled = subject.options is not None or target.last_compilers(model)
+    is_compiled = subject.options is not None or target.last_compilers(model) or target.compiled_parts(model)
     # As under a GradScaler: float16 gradients that have underflowed in both runs would agree whatever the fault.
     for subject.loss_scale in (4096.0, 64.0, 1.0):
         eager = subject.eagerly(watcher=lambda _: rounding)
@@ -96,5 +96,5 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     got = subject.compiled(model if is_compiled else jit(model))
     comparisons = _compared(subject, got, eager, exact, rounding.size)
     failures = [comparison for comparison in comparisons if comparison.problem]
-    module = first_different_module(subject, failures, rounding.size) if failures else None
+    module = first_different_module(subject, model, failures, rounding.size) if failures else None
     return Verdict(not failures, module, str(AutocastState.read()), comparisons)

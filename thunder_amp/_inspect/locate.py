@@ -7,9 +7,12 @@ from typing import Any
 import torch
 
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._inspect import target
 from thunder_amp._inspect.compare import Comparison, compare
 from thunder_amp._inspect.subject import Run, Subject, flatten
 from thunder_amp._jit.api import jit
+from thunder_amp._jit.twin import CompiledModule
+from thunder_amp._paths import is_sharded
 
 Log = list[tuple[str, Any]]
 
@@ -65,10 +68,18 @@ def _first_wrong(logs: list[Log], kind: str, rounding: float) -> str | None:
     return next((c.name.rpartition("#")[0] for c in comparisons if c.problem), None)
 
 
-def first_different_module(subject: Subject, failures: list[Comparison], rounding: float) -> str:
+def _to_probe(subject: Subject, model: Any) -> Any:
+    """A fresh compilation, unless that would lack something: a wrapper, or the options of the model's compiled parts."""
+    parts = target.compiled_parts(model) if subject.options is None else []
+    if subject.is_wrapped or any(isinstance(part, CompiledModule) or is_sharded(part) for part in parts):
+        return model
+    return jit(subject.plain, **(subject.options or {}))
+
+
+def first_different_module(subject: Subject, model: Any, failures: list[Comparison], rounding: float) -> str:
     """Its path; "" if the difference arises in the top level's own code, or cannot be traced to a module."""
     runs: list[Callable[[], Run]] = [
-        lambda: subject.compiled(jit(subject.plain, **(subject.options or {}))),
+        lambda: subject.compiled(_to_probe(subject, model)),
         subject.eagerly,
         lambda: subject.eagerly(float32=True),
     ]

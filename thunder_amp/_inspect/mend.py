@@ -79,6 +79,8 @@ def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple
 
 def holds_when_compiled(subject: Subject, exact: Observation, policy: Policy) -> bool | None:
     """None if the model cannot be traced whole. Fusion is left out: it is slow to compile and only rounds less."""
+    if subject.is_wrapped:  # the wrapper may be what opens the region, and cannot be put round another compilation
+        return None
     try:
         whole = jit(subject.plain, policy=policy, executors=["torch"], fullgraph=True)
         return not is_broken(subject.compiled(whole), exact.run)

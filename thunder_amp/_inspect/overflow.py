@@ -150,5 +150,4 @@ def find_overflow(model: Any, /, *args: Any, **kwargs: Any) -> Overflow:
 
 
 def _region_of_weights(subject: Subject) -> tuple[str, torch.dtype] | None:
-    weights = (weight for module in subject.paths.modules.values() for weight in module.parameters(recurse=False))
-    return next(((weight.device.type, weight.dtype) for weight in weights if weight.dtype in LOW), None)
+    return next(((weight.device.type, weight.dtype) for weight in subject.weights if weight.dtype in LOW), None)

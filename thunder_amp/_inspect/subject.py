@@ -1,6 +1,7 @@
 """A model with its arguments, run forward and backward as often as a report needs, always from the same state."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from thunder_amp._policy import Policy, require_matches
 from thunder_amp._torch import pytree
 from thunder_amp._torch.autograd import run_engine
 from thunder_amp._torch.dispatch import no_autocast
+from thunder_amp._torch.fsdp import Gathered, has_tensor_parallelism
 
 Tensor = torch.Tensor
 Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
@@ -70,20 +72,27 @@ def _float32_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
             buffer.data = data
 
 
+def _gather(modules: Iterable[torch.nn.Module]) -> Gathered:
+    """How often a report runs a model depends on its data. So the ranks talk once, here, and not in each run."""
+    sharded = list(filter(is_sharded, modules))
+    if any(map(has_tensor_parallelism, sharded)):
+        raise UnsupportedError("This report cannot run a model under tensor parallelism. Run it on one without.")
+    return Gathered(sharded)
+
+
 class Subject:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, only_loss: bool = False) -> None:
         if not callable(model):
             raise TypeError(f"Expected a module or a function, followed by its arguments, not {type(model).__name__}.")
+        target.settle(model)
         self.plain, self.options = target.plain(model), target.given_options(model)
+        self.is_wrapped = target.is_wrapped(model)
+        self._in_eager = model if self.is_wrapped else self.plain
         self.policy = Policy((self.options or {}).get("policy") or {})
         self.paths = ModulePaths.reached_by(self.plain, args, kwargs)
-        if any(map(is_sharded, self.paths.modules.values())):  # its weights are freed while we would still read them
-            raise UnsupportedError(
-                "This report runs a model several times, which cannot be done under fully_shard. Run it in one "
-                "process, on a model that is not sharded and has the same weights and dtypes."
-            )
         if isinstance(self.plain, torch.nn.Module):
             require_matches(self.policy, self.paths.classes)
+        self._gathered = _gather(self.paths.modules.values())
         self.outside = Outside()
         self.made_up_gradient = False  # there was no loss to start the backward from
         self.loss_scale = 1.0
@@ -98,13 +107,19 @@ class Subject:
         self._names: dict[int, str] = {}
         for argument, value in {"args": args, **kwargs, **dict(named_arguments(self.plain, args, kwargs))}.items():
             self._names.update({id(self._stand_ins.get(id(x), x)): name for name, x in flatten(value, argument)})
+        with self._gathered.in_place():
+            self._learn_names()
+            self.weights = [x for module in self.paths.modules.values() for x in module.parameters(recurse=False)]
+
+    def _learn_names(self) -> None:
+        for path, module in self.paths.modules.items():
+            for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+                if isinstance(x, Tensor):
+                    self._names.setdefault(id(x), f"{path}.{name}".lstrip("."))
 
     def name_of(self, tensor: Tensor) -> str:
         if id(tensor) not in self._names:
-            for path, module in self.paths.modules.items():
-                for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
-                    if isinstance(x, Tensor):
-                        self._names.setdefault(id(x), f"{path}.{name}".lstrip("."))
+            self._learn_names()
         unnamed = f"a tensor {list(tensor.shape)} from outside (#{len(self._names)})"
         return self._names.setdefault(id(tensor), unnamed)
 
@@ -121,10 +136,13 @@ class Subject:
 
         modules = self.paths.modules.values() if float32 else ()
         with running_eagerly(), torch.compiler.set_stance("force_eager"), _float32_buffers(modules):
-            return self._run(self.plain, observed)
+            with self._gathered.in_place(casts=not float32):
+                return self._run(self._in_eager, observed)
 
     def compiled(self, fn: Callable[..., Any]) -> Run:
-        return self._run(fn, lambda in_backward: contextlib.nullcontext())
+        with self._gathered.in_place(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* are now compiled in place")  # only until this run ends
+            return self._run(fn, lambda in_backward: contextlib.nullcontext())
 
     def _run(self, fn: Callable[..., Any], observed: Callable[[bool], contextlib.AbstractContextManager[Any]]) -> Run:
         args, kwargs = self._arguments

@@ -10,6 +10,7 @@ from thunder_amp._dynamo import compilers_of, options_of
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import compiler_of
 from thunder_amp._jit.module import original_of
+from thunder_amp._jit.twin import CompiledModule
 from thunder_amp._torch.dynamo import OptimizedModule
 
 
@@ -24,10 +25,19 @@ def last_compilers(model: Any, prefix: str = "") -> list[tuple[str, Compiler]]:
 
 def given_options(model: Any) -> Mapping[str, Any] | None:
     """The options that `model` was compiled with. None if it is not compiled as a whole."""
+    if isinstance(model, CompiledModule):  # its compiler may be that of just one part
+        given: Mapping[str, Any] = model._twin_forward.given
+        return given
     options = options_of(model)
     if options is None and (compiler := compiler_of(model)) is not None:
         return compiler.options.given
     return options
+
+
+def compiled_parts(model: Any) -> list[torch.nn.Module]:
+    """The modules in it that are compiled, whether or not they have run."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [module for module in modules if given_options(module) is not None]
 
 
 def plain(model: Any) -> Any:
@@ -38,3 +48,15 @@ def plain(model: Any) -> Any:
         return original_of(model)
     original = uncompiled(model)
     return model if original is None else plain(original)
+
+
+def is_wrapped(model: Any) -> bool:
+    """Whether a compiled module's `forward` has been put inside something, such as the region that accelerate opens."""
+    return isinstance(model, CompiledModule) and model._twin_override is not None
+
+
+def settle(model: Any) -> None:
+    """A compiled module's first call may compile its sharded parts in place. A report would undo that with the rest."""
+    for module in compiled_parts(model):
+        if isinstance(module, CompiledModule) and not module._twin_forward.is_settled:
+            module._twin_forward._settle()
