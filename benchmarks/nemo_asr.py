@@ -4,6 +4,9 @@
 
 It needs nemo-toolkit[asr] 3.0.0. The encoder and the decoder are compiled, as ThunderAMP() does. A step is the
 preprocessor, the forward, the loss, the backward and AdamW. The contenders take turns on each batch, in one run.
+
+Inductor in torch 2.13 fails on the whole encoder once the length changes, so torch.compile gets it layer by layer.
+`--peers compile_layers compile_whole` tries both.
 """
 
 import argparse
@@ -21,13 +24,18 @@ import thunder_amp
 
 LABELS = list(" abcdefghijklmnopqrstuvwxyz'")
 SAMPLE_RATE, LETTERS_A_SECOND, CLIPS = 16000, 8, 8
-COMPILERS: dict[str, Callable[[Any], Any]] = {
-    "eager": lambda module: module,
-    "compile": torch.compile,
-    "thunder_amp": thunder_amp.jit,
-}
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def compile_layers(module: Any) -> Any:
+    for part in (module.pre_encode, *module.layers) if hasattr(module, "layers") else (module,):
+        part.compile()
+    return module
+
+
+PEERS: dict[str, Callable[[Any], Any]] = {"compile_layers": compile_layers, "compile_whole": torch.compile}
+COMPILERS: dict[str, Callable[[Any], Any]] = {"eager": lambda module: module, **PEERS, "thunder_amp": thunder_amp.jit}
 
 
 def conformer(layers: int, width: int) -> EncDecCTCModel:
@@ -77,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"layers": 4, "width": 176, "batch": 4, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--peers", nargs="*", choices=["compile"], default=["compile"], help="besides eager")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["compile_layers"], help="besides eager")
     arguments = parser.parse_args()
     generator = random.Random(0)
 
@@ -93,9 +101,9 @@ def main() -> None:
             print(f"{name}: the first {CLIPS} steps take {sum(map(step, first_clips)):.1f} s", flush=True)
             steps[name] = step
         except Exception as error:
-            if name != "compile":
+            if name not in PEERS:
                 raise
-            print(f"compile fails: {type(error).__name__}: {str(error).strip().splitlines()[0]}")
+            print(f"{name} fails: {type(error).__name__}: {str(error).strip().splitlines()[0]}")
 
     # Every batch has a length of its own, as in training. The median leaves out a late compilation.
     clips = [batch for _ in range(arguments.rounds) for batch in new_clips()]
@@ -106,7 +114,7 @@ def main() -> None:
     for name in steps:
         milliseconds = 1e3 * statistics.median(row[name] for row in times)
         ratio = statistics.median(row[faster] / row[name] for row in times)
-        print(f"{name:12} {milliseconds:8.1f} ms   {ratio:.2f} times as fast as {faster}")
+        print(f"{name:14} {milliseconds:8.1f} ms   {ratio:.2f} times as fast as {faster}")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def _first_wrong(logs: list[Log], kind: str, rounding: float) -> str | None:
 
 
 def _to_probe(subject: Subject, model: Any) -> Any:
-    """A fresh compilation, unless that would lack something: a wrapper, or the options of the model's compiled parts."""
+    """A fresh compilation, unless that would lack a wrapper, or the options of the model's compiled parts."""
     parts = target.compiled_parts(model) if subject.options is None else []
     if subject.is_wrapped or any(isinstance(part, CompiledModule) or is_sharded(part) for part in parts):
         return model
