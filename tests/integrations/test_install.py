@@ -151,6 +151,7 @@ NEEDING_STOCK = {
     "symbol neg": lambda jit: jit(negated),
     "Thunder's symbol neg": lambda jit: jit(Negated()),
     "executor 'negating'": lambda jit: jit(lambda x: x.sin(), executors=[negating_executor()]),
+    "The executor 'negating'": lambda jit: thunderfx(lambda x: x.sin(), executors=[negating_executor()]),
     "NegatesInstead": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesInstead()]),
     "NegatesByName": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesByName(prims.neg.bind)]),
     "ReadsThePrologue fails": lambda jit: jit(lambda x: -x, transforms=[ReadsThePrologue()]),

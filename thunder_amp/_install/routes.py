@@ -8,7 +8,7 @@ import torch
 
 from thunder_amp._dynamo import CompiledGraph
 from thunder_amp._install.options import for_us, need_for_stock
-from thunder_amp._install.stock import compile_on_stock, with_stock_in_reserve
+from thunder_amp._install.stock import compile_on_stock, with_notice, with_stock_in_reserve
 from thunder_amp._jit.api import jit
 from thunder_amp._jit.options import DEFAULT_TRANSFORM
 from thunder_amp._patches import entry
@@ -63,7 +63,10 @@ def _compile(stock: Callable[..., Any], fn: Any, recipe: Any = "auto", plugins: 
 
 
 def _compile_graph(stock: Callable[..., Any], backend: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    if not _installed or need_for_stock(backend.thunder_options) is not None:
+    if not _installed:
+        return stock(backend, graph, inputs)
+    if (why := need_for_stock(backend.thunder_options)) is not None:
+        backend.thunder_options = with_notice(backend.thunder_options, "A graph of ThunderCompiler", why)
         return stock(backend, graph, inputs)
     compiled = CompiledGraph(graph, for_us(backend.thunder_options))
     entry.record_graph(backend, graph, compiled)

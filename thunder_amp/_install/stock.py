@@ -32,12 +32,17 @@ class StockCastsNotice(Transform):
         return traces
 
 
+def with_notice(options: Mapping[str, Any], name: str, why: str) -> dict[str, Any]:
+    """One that is there already stays: `add_transform` passes it on, and all graphs of a backend share one."""
+    transforms = list(options.get("transforms") or ())
+    notice = next((x for x in transforms if isinstance(x, StockCastsNotice)), StockCastsNotice(name, why))
+    return {**options, "transforms": [*(x for x in transforms if x is not notice), notice]}
+
+
 def compile_on_stock(fn: Any, options: Mapping[str, Any], why: str) -> Any:
-    options = for_stock(options)
-    transforms = options["transforms"]
-    why = next((x.why for x in transforms if isinstance(x, StockCastsNotice)), why)  # from `add_transform`
-    notice = StockCastsNotice(getattr(fn, "__qualname__", type(fn).__name__), why)
-    options["transforms"] = [*(x for x in transforms if not isinstance(x, StockCastsNotice)), notice]
+    options = with_notice(for_stock(options), getattr(fn, "__qualname__", type(fn).__name__), why)
+    if isinstance(fn, torch.fx.GraphModule):
+        _ = fn.code  # a part of thunderfx's graph writes its code when first asked, which Thunder cannot interpret
     return stock_jit(fn, **options)
 
 
