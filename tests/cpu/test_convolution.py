@@ -9,7 +9,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, gradients
-from thunder_amp._cpu import kernels
+from thunder_amp._cpu import kernels, large_batch
 from thunder_amp._torch import onednn
 
 
@@ -109,3 +109,53 @@ def test_an_image_or_a_result_of_one_column(width, padding):
         return y, gradients(y, layer.weight)
 
     assert_like_eager(scenario, partitioned, ROUNDED)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        convolutions = (
+            nn.Conv2d(90, 70, 1, stride=(2, 1)),
+            nn.Conv2d(70, 150, 1),
+            nn.Conv2d(90, 150, 1, (2, 1), bias=False),
+        )
+        self.narrow, self.widen, self.shortcut = (
+            nn.Sequential(x, nn.BatchNorm2d(x.out_channels)) for x in convolutions
+        )
+        for name, x in self.state_dict().items():
+            if name.split(".")[1] == "1" and x.is_floating_point():
+                x.uniform_(0.5 if "var" in name else -1, 1)
+
+    def forward(self, x):
+        y = self.widen(self.narrow(x).relu_())
+        y += self.shortcut(x)
+        return y.relu()
+
+
+def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_relu_that_follow():
+    made = []
+
+    def scenario(jit):
+        model, seen = Bottleneck().eval(), []
+        made.append(jit(model))
+        for height in (41, 43, 5):  # the last is too small for our kernel
+            x = torch.randn(2, 90, height, 19)
+            x[1, 0, 2, 3] = torch.nan
+            with torch.no_grad(), torch.autocast("cpu"):
+                y = made[-1](x)
+            seen.append((y.isnan(), y.nan_to_num(), y.stride()))
+            model.widen[1].running_mean.add_(0.25)
+        return seen
+
+    assert_like_eager(scenario, partitioned, 2**-7)
+    count = str(thunder.last_traces(made[-1])[-1]).count("= pixelwise_convolution_and_norm(")
+    assert count == (3 if onednn.has_bfloat16_vectors_only() else 0)
+
+
+def test_what_follows_a_product_is_rounded_step_by_step():
+    a, b = torch.randint(-9, 10, (301, 200)).bfloat16(), torch.randint(-9, 10, (200, 75)).bfloat16()
+    statistics = torch.randn(75), torch.randn(75), torch.randn(75), torch.rand(75)
+    finish = large_batch.Finish(*statistics, 1e-5, 100 * torch.randn(301, 75).bfloat16(), True)
+    expected = F.batch_norm((a.float() @ b.float()).bfloat16(), *statistics[2:], *statistics[:2]) + finish.residual
+    result = large_batch.multiply_into(torch.empty_like(expected), a, b, finish=finish)
+    assert (result != expected.relu()).float().mean() < 0.001  # a last bit of float32 may tip a rounding

@@ -1,5 +1,7 @@
 """The choice of kernels and weight layouts for low-precision products on the CPU."""
 
+import itertools
+
 import pytest
 import thunder
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
-from thunder_amp._cpu import kernels, small_batch
+from thunder_amp._cpu import kernels, large_batch, small_batch
 from thunder_amp._torch import onednn
 from thunder_amp.executors.inductor import _support
 
@@ -138,3 +140,49 @@ def test_inference_with_any_number_of_rows_shares_one_copy_of_each_weight(inputs
 def test_a_tall_transposed_product_in_blocks():
     a, b = torch.randn(9, 2 * kernels.TALL_BLOCK + 5).bfloat16().t(), torch.randn(9, 20).bfloat16()
     assert_same(kernels.tall_mm(a, b), a @ b, ONE_ROUNDING)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "rows, inner, columns", [(65, 1001, 145), (1201, 70, 53), (107, 4099, 450), (200, 1, 21000), (1100, 515, 390)]
+)
+def test_large_products_of_factors_that_lie_either_way(rows, inner, columns, threads):
+    """Sums of small whole numbers are exact in any order. NaN lies round each factor."""
+
+    def factor(height, width, by_columns):
+        if by_columns:
+            return factor(width, height, False).t()
+        inside = torch.full((height + 2, width + 3), torch.nan, dtype=torch.bfloat16)[1:-1, 1:-2]
+        return inside.copy_(torch.randint(-3, 4, (height, width)))
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert large_batch.suits(rows, inner, columns, torch.bfloat16) == onednn.has_bfloat16_vectors_only()
+        for a_by_columns, b_by_columns in itertools.product([False, True], repeat=2):
+            a, b = factor(rows, inner, a_by_columns), factor(inner, columns, b_by_columns)
+            bias, room = factor(1, columns, False)[0], torch.full((rows + 2, columns), 7.0, dtype=torch.bfloat16)
+            expected = torch.addmm(bias.float(), a.float(), b.float()).bfloat16()
+            if onednn.has_bfloat16_vectors_only() or rows == 65:  # torch's own loops are very slow
+                assert torch.equal(large_batch.multiply_into(room[1:-1], a, b, bias), expected)
+                assert (room[[0, -1]] == 7).all()
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_large_batches_train_with_our_product():
+    made = []
+
+    def scenario(jit):
+        model, seen = nn.Sequential(nn.Linear(250, 270), Conv1D(270, 261)), []
+        made.append(jit(model))
+        for rows in (130, 131, 3):
+            x = torch.randn(rows, 250, requires_grad=True)
+            with torch.autocast("cpu"):
+                y = made[-1](x)
+            seen.append((y, gradients(y, x, *model.parameters())))
+        return seen
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+    count = str(thunder.last_backward_traces(made[-1])[-1]).count("= large_mm(")
+    assert count == (4 if onednn.has_bfloat16_vectors_only() else 0)

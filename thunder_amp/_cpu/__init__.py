@@ -6,7 +6,7 @@ from thunder_amp._cpu.convolution import drop_unread_results, pack_filters, use_
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.native import with_quick_rounding
-from thunder_amp._cpu.pixels import multiply_pixels
+from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
 from thunder_amp._cpu.small_batch import cast_in_products, widen_in_products
 from thunder_amp._transforms.passes import BackendPasses, on_each
@@ -21,6 +21,7 @@ PASSES = BackendPasses(
         use_channels_last,
         on_each(multiply_pixels),
         drop_unread_results,
+        normalize_in_products,
     ],
     after_cache=[arrange_weights, pack_filters, cast_in_products, reserve_buffers],
     after_fusion=[choose_products, choose_attention, use_buffers],

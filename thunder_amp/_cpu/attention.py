@@ -96,7 +96,7 @@ def attention_backward(
 ) -> Sequence[Tensor]:
     q, k, v, out, log_sum = saved
     grad = grad if grad.stride(-1) == 1 else grad.contiguous()
-    if not _can_run((q, k, v, out, grad), mask):
+    if not (_can_run((q, k, v, out, grad), mask) and are_plain((log_sum,))):
         results: Sequence[Tensor] = _BACKWARD(grad, *saved, 0.0, is_causal, attn_mask=mask, scale=scale)
         return results
     grads = [_buffers.empty_strided(x.shape, layout, x.dtype) for x, layout in zip((q, k, v), strides, strict=True)]

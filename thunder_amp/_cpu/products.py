@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_amp._cache import CachedCasts, Layout
-from thunder_amp._cpu import kernels, small_batch
+from thunder_amp._cpu import kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
@@ -46,6 +46,13 @@ def takes_long(op: Op) -> bool:
     return is_slow_product(op) or op.args[-2].meta.numel * op.args[-1].meta.example_shape[-1] >= _LONG_WORK
 
 
+def _is_large_batch(op: Op) -> bool:
+    if not (is_linear(op) and _is_large_product(op) and op.output.meta.contiguous):
+        return False
+    left = op.args[-2].meta
+    return large_batch.suits(*left.example_shape, op.output.meta.example_shape[1], left.dtype)
+
+
 def _is_tall_and_transposed(op: Op) -> bool:
     if op.target is not aten.mm.default or not _is_large_product(op):
         return False
@@ -56,6 +63,8 @@ def _is_tall_and_transposed(op: Op) -> bool:
 def _kernel_for(op: Op) -> Callable[..., torch.Tensor] | None:
     if is_slow_product(op):
         return _WIDENED[op.target]
+    if _is_large_batch(op):
+        return large_batch.large_mm if op.target is aten.mm.default else large_batch.large_addmm
     if _is_tall_and_transposed(op):
         return kernels.tall_mm
     return small_bmm if is_batch_of_small_products(op) else None

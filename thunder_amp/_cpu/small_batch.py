@@ -14,7 +14,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._cache import CachedCasts
-from thunder_amp._cpu import native
+from thunder_amp._cpu import large_batch, native
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
@@ -67,8 +67,7 @@ def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ copy.T + bias`, for any number of rows and on any CPU."""
     if (out := _linear(x, None, copy, bias)) is not None:
         return out
-    out = _buffers.empty((x.shape[0], copy.shape[0]), x.dtype)
-    return torch.mm(x, copy.t(), out=out) if bias is None else torch.addmm(bias, x, copy.t(), out=out)
+    return large_batch.large_addmm(bias, x, copy.t())
 
 
 def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: bool) -> tuple[Tensor, Tensor | None]:

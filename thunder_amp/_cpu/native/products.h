@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 namespace {
 
@@ -16,6 +17,13 @@ constexpr int64_t kLanes = 16;
 
 int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 __mmask16 first(int64_t count) { return count >= kLanes ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+
+// This thread's working memory. It is of the size of a core's cache, and stays in it from call to call.
+Word* thread_memory(int64_t words) {
+  thread_local std::vector<Word> memory;
+  memory.resize(std::max<size_t>(memory.size(), words + kLanes));
+  return memory.data() + -(reinterpret_cast<uintptr_t>(memory.data()) / sizeof(Word)) % kLanes;
+}
 
 __m512 widened(const bf16* from, __mmask16 lanes = 0xffff) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from)), 16));
@@ -29,10 +37,14 @@ __m512 add_product(__m512 sum, const float* a, __m512i b) {
   return _mm512_fmadd_ps(_mm512_set1_ps(*a), _mm512_castsi512_ps(b), sum);
 }
 
-__m512 add_product(__m512 sum, const bf16* a, __m512i b) {
+Word pair_at(const bf16* from) {
   Word pair;
-  std::memcpy(&pair, a, sizeof pair);
-  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)b);
+  std::memcpy(&pair, from, sizeof pair);
+  return pair;
+}
+
+__m512 add_product(__m512 sum, const bf16* a, __m512i b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair_at(a)), (__m512bh)b);
 }
 
 // The left factor of a product: where its word (row, step) lies.
@@ -83,11 +95,16 @@ void multiply(Left<T> a, const Word* b, int64_t b_step, int64_t rows, int64_t co
 
 // A matrix as a right factor: each row is interleaved with the next. Zeros fill what is missing.
 void pair_rows(const bf16* from, int64_t stride, int64_t rows, int64_t columns, Word* to, int64_t to_step) {
+  const __m512i low = _mm512_mullo_epi32(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0),
+                                         _mm512_set1_epi32(0x10001)) | _mm512_set1_epi32(32 << 16);
+  const __m512i high = _mm512_add_epi16(low, _mm512_set1_epi16(kLanes));
   for (int64_t row = 0; row < rows; row += 2, from += 2 * stride, to += to_step)
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const __m512i even = _mm512_srli_epi32(_mm512_castps_si512(widened(from + i, first(columns - i))), 16);
-      const __m512i odd = _mm512_castps_si512(widened(from + stride + i, row + 1 < rows ? first(columns - i) : 0));
-      _mm512_storeu_si512(to + i, even | odd);
+    for (int64_t i = 0; i < columns; i += 2 * kLanes) {
+      const __mmask32 lanes = columns - i >= 2 * kLanes ? ~0u : (1u << (columns - i)) - 1;
+      const __m512i even = _mm512_maskz_loadu_epi16(lanes, from + i);
+      const __m512i odd = _mm512_maskz_loadu_epi16(row + 1 < rows ? lanes : 0, from + stride + i);
+      _mm512_storeu_si512(to + i, _mm512_permutex2var_epi16(even, low, odd));
+      if (i + kLanes < columns) _mm512_storeu_si512(to + i + kLanes, _mm512_permutex2var_epi16(even, high, odd));
     }
 }
 

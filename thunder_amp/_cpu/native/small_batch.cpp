@@ -1,20 +1,11 @@
 // A linear layer's products for a batch of few rows. Memory bounds them, so they read the weight as it lies, and take
 // their casts along: the forward may read a float32 weight, and the backward writes the float32 gradient.
 // All matrices are contiguous.
-#include <vector>
-
 #include "products.h"
 
 namespace {
 
 constexpr int64_t kMostRows = 64;
-
-// This thread's working memory. It holds a batch and a few rows of the weight, so it stays small.
-Word* scratch(int64_t words) {
-  thread_local std::vector<Word> memory;
-  memory.resize(std::max<size_t>(memory.size(), words + kLanes));
-  return memory.data() + -(reinterpret_cast<uintptr_t>(memory.data()) / sizeof(Word)) % kLanes;
-}
 
 void round_block(const float* from, bf16* to, int64_t stride, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows * stride; row += stride)
@@ -76,7 +67,7 @@ extern "C" void linear(const void* problem) {
   const int64_t stretch = 4 * kLanes;
 #pragma omp parallel num_threads(p.threads)
   {
-    Word* columns = scratch((width + kLanes) * steps);
+    Word* columns = thread_memory((width + kLanes) * steps);
     if (!by_dots) transpose(p.x, p.inputs, p.rows, steps, columns, width);
 #pragma omp for
     for (int64_t at = 0; at < p.outputs; at += kLanes) {
@@ -113,7 +104,7 @@ extern "C" void weight_gradient(const bf16* grad, const bf16* x, float* out, int
   const int64_t width = padded(inputs), steps = (rows + 1) / 2;
 #pragma omp parallel num_threads(threads)
   {
-    Word* right = scratch(steps * (width + kLanes));
+    Word* right = thread_memory(steps * (width + kLanes));
     Word* left = right + steps * width;
     pair_rows(x, inputs, rows, inputs, right, width);
 #pragma omp for

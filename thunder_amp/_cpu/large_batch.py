@@ -1,0 +1,71 @@
+"""Large products with AVX-512 BF16. Our kernel reads the factors as they lie, so that no weight needs packing."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from thunder_amp import _buffers
+from thunder_amp._cpu import native
+from thunder_amp._torch import onednn
+from thunder_amp._torch.plain import are_plain
+
+_PROBLEM = struct.Struct("16qd2q")  # large_batch.cpp's
+_PANEL = 64  # likewise
+_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_WORK = 65, 32, 1 << 22
+# Each thread lays out the right factor for its own rows, which pays if it has so many results.
+_LEAST_SHARE = 48 * _PANEL
+
+
+class Finish(NamedTuple):
+    """What follows a product: a batch norm by its running statistics, then perhaps a sum, then perhaps a ReLU."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    epsilon: float
+    residual: Tensor | None
+    rectifies: bool
+
+    def apply(self, out: Tensor) -> Tensor:
+        normed = torch.batch_norm(out, *self[:4], False, 0.0, self.epsilon, False)
+        out = out.copy_(normed) if self.residual is None else torch.add(normed, self.residual, out=out)
+        return out.relu_() if self.rectifies else out
+
+
+_NO_FINISH = (None, None, None, None, 0.0, None, False)
+
+
+def suits(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
+    is_large = rows >= _LEAST_ROWS and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
+    is_shared_well = rows * columns >= _LEAST_SHARE * torch.get_num_threads()
+    return is_large and is_shared_well and dtype is torch.bfloat16 and onednn.has_bfloat16_vectors_only()
+
+
+def multiply_into(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, finish: Finish | None = None
+) -> Tensor:
+    """`a @ b + bias` into a contiguous matrix, for any shapes and on any CPU."""
+    sizes, strides = (*a.shape, b.shape[1]), (a.stride(), b.stride())
+    rest = bias, out, *(finish or _NO_FINISH)
+    dense = [x for x in rest if isinstance(x, Tensor)]
+    is_readable = 1 in strides[0] and 1 in strides[1] and all(map(Tensor.is_contiguous, dense))
+    if is_readable and suits(*sizes, a.dtype) and are_plain((a, b, *dense)):
+        if library := native.library("large_batch", *native.AVX512_BF16):
+            numbers = [
+                x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (a, *strides[0], b, *strides[1], *rest)
+            ]
+            library.product(_PROBLEM.pack(*sizes, torch.get_num_threads(), *numbers))
+            return out
+    out = torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    return finish.apply(out) if finish else out
+
+
+def large_addmm(bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    return multiply_into(_buffers.empty((a.shape[0], b.shape[1]), a.dtype), a, b, bias)
+
+
+def large_mm(a: Tensor, b: Tensor) -> Tensor:
+    return large_addmm(None, a, b)
