@@ -13,6 +13,9 @@ class GraphBackend(Inductor):
     def unavailable(self, device_type):
         return None
 
+    def is_portable(self, device_type):
+        return False
+
     def compile(self, graph, inputs):
         return graph
 

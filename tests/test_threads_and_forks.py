@@ -10,7 +10,7 @@ from torch._inductor.async_compile import AsyncCompile
 import thunder_amp
 from tests.helpers import unfused
 from thunder_amp._compiling import compiling
-from thunder_amp._fusion.region import Body
+from thunder_amp._fusion.body import Body
 
 
 def test_a_process_that_is_forked_during_a_compilation_can_compile():

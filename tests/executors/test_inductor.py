@@ -63,7 +63,7 @@ def test_layers_share_their_kernels(monkeypatch):
     compiled, stock = [], Inductor.compile
     monkeypatch.setattr(Inductor, "compile", lambda *args: compiled.append(1) or stock(*args))
     fn = thunder_amp.jit(nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(7, 7), nn.Tanh(), nn.SiLU()))))
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):  # or an earlier run has left it
         fn(torch.randn(3, 7))
     assert (len(regions(thunder.last_traces(fn)[-1])), len(compiled)) == (6, 1)
 

@@ -11,7 +11,7 @@ from thunder_amp._autograd.nodes import Call, Graph, Node
 from thunder_amp._autograd.passes import pass_of
 from thunder_amp._autograd.pieces import cut
 from thunder_amp._autograd.replay import Held, Sources
-from thunder_amp._autograd.runner import Finish, Runner
+from thunder_amp._autograd.runner import CompileKernels, Finish, Runner
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, Trace
 from thunder_amp._torch.autograd import place_in_graph
@@ -37,7 +37,15 @@ class ThunderFunction(torch.autograd.Function):
 
 
 class Backward:
-    def __init__(self, capture: Capture, forward: Trace, lowered: Trace, lookups: Sequence[Op], finish: Finish) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        forward: Trace,
+        lowered: Trace,
+        lookups: Sequence[Op],
+        finish: Finish,
+        compile_kernels: CompileKernels,
+    ) -> None:
         """`lowered` takes what `forward` saves. `lookups` are the forward's ops that ask the weight cache."""
         self._lowered, saved = lowered, forward.results[1]
         pieces = cut(forward, lowered, capture)
@@ -50,7 +58,8 @@ class Backward:
             for piece in pieces
         ]
         self.sources = Sources(capture, forward)
-        self._graph = Graph(self._nodes, Counter(name for piece in pieces for name in piece.received), self.sources)
+        readers = Counter(name for piece in pieces for name in piece.received)
+        self._graph = Graph(self._nodes, readers, self.sources, compile_kernels)
         self._first_output = len(capture.forward.args)
         self._overwritten = {self._first_output + place: index for index, place in capture.cloned_inputs.items()}
         self._token_like = differentiable[0]

@@ -10,7 +10,7 @@ import torch
 
 from thunder_amp._autograd.pieces import Piece
 from thunder_amp._autograd.replay import Meetings, Sources
-from thunder_amp._autograd.runner import Present, Runner
+from thunder_amp._autograd.runner import CompileKernels, Present, Runner
 from thunder_amp._ir import Named, TensorMeta
 
 Tensor = torch.Tensor
@@ -47,6 +47,7 @@ class Graph:
     nodes: list[Node]
     readers: Counter[str]  # how many pieces receive each value
     sources: Sources
+    compile_kernels: CompileKernels
     last_ran: dict[Runner, Present] | None = None
 
 

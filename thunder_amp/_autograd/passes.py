@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from thunder_amp._autograd.forecast import prepare
 from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
 from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
@@ -29,7 +30,7 @@ class CompiledPass:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._readers = graph.readers
+        self._graph, self._readers = graph, graph.readers
         self._waiting: dict[str, list[Any]] = {}  # each value, and how many pieces have yet to take it
         self._ran: dict[Runner, Present] = {}
         graph.last_ran = self._ran
@@ -68,10 +69,13 @@ class CompiledPass:
     def _run_piece(self, runner: Runner, inputs: list[Any], late: list[Any]) -> Sequence[Tensor | None]:
         piece = runner.piece
         present = self._ran[runner] = tuple([name in self._waiting for name in piece.received])
+        if (run := runner.ready.get(present)) is None:
+            prepare(self._graph, runner, self._waiting)
+            run = runner.ready[present]
         inputs += [late[index] for index in piece.late]
         inputs += map(self._receive, piece.received)
         with no_autocast():
-            results: Sequence[Any] = runner.finished(present)[1](inputs)
+            results: Sequence[Any] = run(inputs)
         for name, value in zip(piece.sent, results[len(piece.targets) :], strict=True):
             self._send(name, value)
         return results[: len(piece.targets)]

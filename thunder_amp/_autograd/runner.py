@@ -1,6 +1,6 @@
 """One piece of the backward at run time, finished for each set of gradients that it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from thunder_amp._autograd.absent import without_gradients
@@ -14,11 +14,14 @@ Present = tuple[bool, ...]  # for each value that a piece receives, whether it e
 class Steps(Protocol):
     """A trace after each pass."""
 
+    @property
+    def targets(self) -> list[Any]: ...
     def __getitem__(self, index: Any) -> Any: ...
     def to_function(self) -> Callable[..., Any]: ...
 
 
 Finish = Callable[[Sequence[Trace]], Steps]  # fuses the last of the traces; the result takes its inputs as one list
+CompileKernels = Callable[[Iterable[Any]], None]  # of these targets, together
 
 
 class Runner:
@@ -29,6 +32,7 @@ class Runner:
         self.objects = piece.saved[len(self.tensors) :]
         self.holds_memory = any(isinstance(x, (Value, Handle)) for x in saved)
         self._finished: dict[Present, tuple[Steps, Callable[..., Any]]] = {}
+        self.ready: dict[Present, Callable[..., Any]] = {}  # those whose kernels have been seen to
 
     def finished(self, present: Present) -> tuple[Steps, Callable[..., Any]]:
         if present not in self._finished:

@@ -1,9 +1,8 @@
 """Attention without dropout on a CPU with AVX-512 BF16, where torch's kernel reaches a tenth of the products' speed."""
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,14 +29,13 @@ _ABSENT = (0, 0, 0, 0)
 Strides = Sequence[int]
 
 
-@functools.cache
-def _kernel() -> Callable[..., int] | None:
-    library = native.library("attention", *native.AVX512_BF16)
-    if library is None:
-        return None
+def _declare(library: ctypes.CDLL) -> bool:
     kernel = library.attention
     kernel.argtypes, kernel.restype = (ctypes.c_char_p, ctypes.c_float, ctypes.c_void_p), ctypes.c_int64
-    return kernel
+    return True
+
+
+_library = native.Library("attention", native.AVX512_BF16, _declare)
 
 
 def _can_run(tensors: Sequence[Tensor], mask: Tensor | None) -> bool:
@@ -47,14 +45,15 @@ def _can_run(tensors: Sequence[Tensor], mask: Tensor | None) -> bool:
     if not are_plain(read) or any(x.stride(-1) != 1 for x in read) or not tensors[0].numel() * tensors[1].numel():
         return False
     # A head is the unit of work. With too few, torch's kernel keeps more cores busy.
-    return 4 * batches * key_heads >= torch.get_num_threads() and _kernel() is not None
+    return 4 * batches * key_heads >= torch.get_num_threads() and _library() is not None
 
 
 def _run(tensors: Sequence[Tensor | None], is_causal: bool, scale: float | None) -> None:
     """`tensors` are in the order of the kernel's `Problem`."""
     q, k, v, mask, *rest = tensors
-    kernel = _kernel()
-    assert kernel is not None and q is not None and k is not None
+    library = _library()
+    assert library is not None and q is not None and k is not None
+    kernel = library.attention
     batches, heads, queries, features = q.shape
     _, key_heads, keys, _ = k.shape
     mask_is_float = mask is not None and mask.dtype is torch.float32
@@ -67,6 +66,7 @@ def _run(tensors: Sequence[Tensor | None], is_causal: bool, scale: float | None)
     kernel(problem, scale, scratch.data_ptr())
 
 
+@_library.needed_by
 def attention(
     q: Tensor,
     k: Tensor,
@@ -86,6 +86,7 @@ def attention(
     return out, log_sum
 
 
+@_library.needed_by
 def attention_backward(
     grad: Tensor,
     saved: Sequence[Tensor],

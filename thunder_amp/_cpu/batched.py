@@ -17,6 +17,8 @@ _LANES = _SCRATCH_ROWS = 16
 _LEAST_WORK = 1 << 22
 _MOST_ELEMENTS = 1 << 17  # of a right factor, which must stay in a core's own cache
 
+_library = native.Library("batched", native.AVX512_BF16)
+
 
 def is_batch_of_small_products(op: Op) -> bool:
     if op.target is not torch.ops.aten.bmm.default or op.kwargs or not op.output.meta.contiguous:
@@ -26,11 +28,12 @@ def is_batch_of_small_products(op: Op) -> bool:
     return is_float32 and a.numel * b.example_shape[2] >= _LEAST_WORK and onednn.has_bfloat16_vectors_only()
 
 
+@_library.needed_by
 def small_bmm(a: Tensor, b: Tensor) -> Tensor:
     (batches, rows, inner), columns, threads = a.shape, b.shape[2], torch.get_num_threads()
     out = _buffers.empty((batches, rows, columns), torch.float32)
     suits = batches >= 2 * threads and 0 < inner * columns <= _MOST_ELEMENTS and 1 in b.stride()[1:]
-    if not (suits and are_plain((a, b)) and (library := native.library("batched", *native.AVX512_BF16))):
+    if not (suits and are_plain((a, b)) and (library := _library())):
         return torch.bmm(a, b, out=out)
     scratch = native.scratch(4 * threads * (inner + _SCRATCH_ROWS) * (columns + _LANES))
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()

@@ -1,7 +1,6 @@
 """Dropout's mask on the CPU: eager's very bits, drawn many times faster and saved in one byte each."""
 
 import ctypes
-import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -42,11 +41,8 @@ def _draw(kernel: ctypes.CDLL, mask: Tensor, probability: float, generator: torc
     return True
 
 
-@functools.cache
-def _kernel() -> ctypes.CDLL | None:
-    """Ours, if it gives this torch's masks. Some builds draw them from MKL on some CPUs, and are quick themselves."""
-    if (kernel := native.library("bernoulli", "-ftree-loop-vectorize")) is None:
-        return None
+def _gives_torchs_masks(kernel: ctypes.CDLL) -> bool:
+    """Some builds of torch draw them from MKL on some CPUs, and are quick themselves."""
 
     def draws(by_words: bool) -> tuple[Tensor, Tensor]:
         generator, mask = torch.Generator().manual_seed(0), torch.empty(1000, dtype=torch.bool, device="cpu")
@@ -57,9 +53,13 @@ def _kernel() -> ctypes.CDLL | None:
             mask.bernoulli_(0.7, generator=generator)
         return mask, generator.get_state()
 
-    return kernel if all(map(torch.equal, draws(True), draws(False))) else None
+    return all(map(torch.equal, draws(True), draws(False)))
 
 
+_kernel = native.Library("bernoulli", ["-ftree-loop-vectorize"], _gives_torchs_masks)
+
+
+@_kernel.needed_by
 def bernoulli_mask(shape: Sequence[int], probability: float) -> Tensor:
     """Zeros and ones. Generated kernels read bytes as vectors, and booleans one by one."""
     mask, kernel = _buffers.empty(shape, torch.uint8), _kernel()

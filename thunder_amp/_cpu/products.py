@@ -78,6 +78,7 @@ def choose_products(trace: Trace, context: Context) -> Trace:
     return trace.derive("Choice of CPU kernels", replaced(trace, changed)) if changed else trace
 
 
+@small_batch.needs_library
 def cached_linear(x: torch.Tensor, copy: torch.Tensor, bias: torch.Tensor | None, transposed: bool) -> torch.Tensor:
     """`copy` is the cache's: plain when it is new, and rearranged once it has been reused."""
     if copy.is_mkldnn:

@@ -28,13 +28,13 @@ _LINEAR = struct.Struct("9q")  # its `Linear`
 _LEAST_ELEMENTS = 1 << 16
 
 
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    if not onednn.has_bfloat16_vectors_only():
-        return None
-    if (library := native.library("small_batch", *native.AVX512_BF16)) is not None:
-        library.weight_gradient.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4
-    return library
+def _declare(library: ctypes.CDLL) -> bool:
+    library.weight_gradient.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4
+    return True
+
+
+_library = native.Library("small_batch", native.AVX512_BF16, _declare, onednn.has_bfloat16_vectors_only)
+needs_library = _library.needed_by
 
 
 def _usable(*matrices: Tensor) -> ctypes.CDLL | None:
@@ -70,6 +70,7 @@ def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     return large_batch.large_addmm(bias, x, copy.t())
 
 
+@needs_library
 def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: bool) -> tuple[Tensor, Tensor | None]:
     """The product and the weight's copy. `weight` is that copy, or the weight itself if the cache does not keep it."""
     if weight.dtype is x.dtype:
@@ -82,6 +83,7 @@ def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: b
     return out, copy
 
 
+@needs_library
 def widened_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`(grad.T @ x).float()`."""
     (rows, outputs), inputs, threads = grad.shape, x.shape[1], torch.get_num_threads()

@@ -1,7 +1,9 @@
 """What a fusion backend provides. The partitioning, the caching of kernels and the fall-back are shared."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -31,8 +33,27 @@ class Backend(Protocol):
     def supports(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether it can fuse this op. The tensors are fake, and a cast is `aten._to_copy(x, dtype=...)`."""
 
-    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
+    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> "Kernel | Future[Any]":
         """Compile a graph of pure ATen ops, whose outputs must get the dtypes and strides of their `meta["val"]`.
 
         The inputs are fake tensors and SymInts; the kernel is called with real tensors and ints. May raise.
         """
+
+
+@runtime_checkable
+class Portable(Protocol):
+    """A backend whose kernels are files. They are built together, kept for later processes, or built by another."""
+
+    def is_portable(self, device_type: str) -> bool:
+        """If so, `compile` returns a Future of something that can be pickled, and `load` makes the kernel of that."""
+
+    def load(self, files: Any) -> Kernel:
+        """Raises an OSError or an ImportError if they are gone."""
+
+    def warm_up(self) -> None:
+        """Begin, in another thread, what the first kernel would have to wait for."""
+
+
+@functools.cache
+def portable(backend: Backend, device_type: str) -> Portable | None:
+    return backend if isinstance(backend, Portable) and backend.is_portable(device_type) else None

@@ -10,7 +10,7 @@ import torch
 from thunder_amp._inspect.casts import Cast, Casts, Waste, path_of
 from thunder_amp._inspect.report import Report, Table, counted, family, line_of, pattern, place, short, size
 from thunder_amp._inspect.target import last_compilers
-from thunder_amp._ir import Rule, Trace, Value
+from thunder_amp._ir import Op, Rule, Trace, Value
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.stats import Stats
 
@@ -43,6 +43,18 @@ class EagerPart:
     line: int | None
 
 
+@dataclass(frozen=True)
+class UnfusedRegion:
+    """A region of the trace that ran op by op."""
+
+    phase: str  # "forward" or "backward"
+    module: str
+    region: str
+    cause: str
+    filename: str | None
+    line: int | None
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
     name: str
@@ -53,6 +65,7 @@ class Explanation(Report):
     recompilations: list[str]
     eager: list[EagerPart]
     unused_keys: list[str]  # those of the Policy that decided nothing
+    unfused: list[UnfusedRegion]
 
     def _headline(self) -> str:
         dtypes = ", ".join(f"{count} in {name}" for name, count in self.totals["calls_by_dtype"].items())
@@ -69,6 +82,10 @@ class Explanation(Report):
             yield Table("Ran eagerly", ("module", "because", "line"), causes, headed=True)
         elif self.totals["eager_calls"]:
             yield f"{counted(self.totals['eager_calls'], 'call')} ran eagerly; this is the last that ran compiled."
+        if self.unfused:
+            groups = _grouped(self.unfused, "cause")
+            rows = [(module, str(len(group)), group[0].cause, line) for module, line, group in groups]
+            yield Table("Ran unfused", ("module", "regions>", "because", "line"), rows, headed=True)
         if self.unused_keys:
             yield f"These keys of the policy decided nothing in this call: {', '.join(map(repr, self.unused_keys))}"
         if self.recompilations:
@@ -76,8 +93,8 @@ class Explanation(Report):
             yield Table("Recompilations", ("because", "times>"), reasons)
         if self.waste:
             groups = _grouped(self.waste, "problem")
-            rows = [(module, str(len(group)), group[0].problem, _bytes(group), line) for module, line, group in groups]
-            yield Table("Waste", ("module", "times>", "problem", "bytes>", "line"), rows, headed=True)
+            wasted = [(module, str(len(some)), some[0].problem, _bytes(some), line) for module, line, some in groups]
+            yield Table("Waste", ("module", "times>", "problem", "bytes>", "line"), wasted, headed=True)
         if self.calls:
             yield self._table()
 
@@ -128,6 +145,13 @@ def _calls(captured: Trace, prefix: str) -> Iterator[Call]:
             yield Call(path_of(site, prefix), site.call, inputs, outputs, site.rule.value, site.override, *where)
 
 
+def _unfused(finished: Trace, phase: str, prefix: str) -> Iterator[UnfusedRegion]:
+    for line in finished.bound_symbols:
+        if isinstance(line, Op) and (cause := getattr(line.target, "unfused_because", None)):
+            site = line.subsymbols[-1].site
+            yield UnfusedRegion(phase, path_of(site, prefix), line.sym.name, cause, site.filename, site.line)
+
+
 def _last_call(compilers: Iterable[tuple[str, Compiler]]) -> tuple[list[tuple[str, Stats]], list[EagerPart]]:
     """What ran compiled, by path, and what did not."""
     ran, eager = [], []
@@ -150,7 +174,7 @@ def _joined(*paths: str | None) -> str:
 def explain(compiled: Any, /) -> Explanation:
     """Report on the last call of a compiled function or module: dtypes, rules, casts, waste and recompilations.
 
-    Print the result, or read its `.totals`, `.calls`, `.casts`, `.waste`, `.recompilations` and `.eager`.
+    Print the result, or read its `.totals`, `.calls`, `.casts`, `.waste`, `.recompilations`, `.eager` and `.unfused`.
     """
     found = last_compilers(compiled)
     ran, eager = _last_call(found)
@@ -162,6 +186,7 @@ def explain(compiled: Any, /) -> Explanation:
     calls: list[Call] = []
     casts: list[Cast] = []
     waste: list[Waste] = []
+    unfused: list[UnfusedRegion] = []
     phases = ["forward"]
     stats: Any
     for prefix, stats in ran:
@@ -170,8 +195,10 @@ def explain(compiled: Any, /) -> Explanation:
         forward = Casts(stats.last_traces[-1], "forward", *about)
         casts += forward.listed()
         waste += forward.waste()
+        unfused += _unfused(stats.last_traces[-1], "forward", prefix)
         if stats.last_backward_traces:
             casts += Casts(stats.last_backward_traces[-1], "backward", *about).listed()
+            unfused += _unfused(stats.last_backward_traces[-1], "backward", prefix)
             phases.append("backward")
     by_fate: dict[str, dict[str, dict[str, int]]] = {phase: {} for phase in phases}
     for cast in sorted(casts, key=lambda cast: _FATES.index(cast.how)):
@@ -193,4 +220,4 @@ def explain(compiled: Any, /) -> Explanation:
     original = getattr(compiled, "_orig_mod", compiled)
     name = getattr(original, "__name__", type(original).__name__)
     unused_keys = [key for key in keys if key not in used]
-    return Explanation(name, totals, calls, casts, waste, recompilations, eager, unused_keys)
+    return Explanation(name, totals, calls, casts, waste, recompilations, eager, unused_keys, unfused)

@@ -29,6 +29,8 @@ def jit(fn: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     - `policy`: a `Policy`, or a mapping to make one of, that overrides the dtype of some modules or ops.
     - `max_compilations`: how often to compile for new shapes before running them eagerly; 8 by default.
     - `fullgraph`: raise `UnsupportedError` for code that cannot be traced, instead of running it eagerly.
+    - `dynamic`: as in `torch.compile`. True makes the arguments' sizes symbols at once, and False never.
+    - `background`: calls run unfused while their kernels compile in another process, instead of waiting.
 
     Given only options, it returns a decorator.
     """

@@ -12,6 +12,7 @@ from thunder.core.options import CACHE_OPTIONS
 from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
+from thunder_amp._fusion.backend import portable
 from thunder_amp._interrupts import interrupts_held
 from thunder_amp._ir import leaves
 from thunder_amp._jit.entry import Entry
@@ -76,8 +77,8 @@ class Compiler:
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
         self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
         self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
-        self._symbolic = options.symbolic
-        self._arguments_vary = options.data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+        self._symbolic = options.dynamic is not False
+        self._arguments_vary = options.dynamic is True
         self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
         self._limit: Reason | None = None
         self._family = family
@@ -225,6 +226,7 @@ class Compiler:
 
     def _compile(self, now: Modes, failures: list[Check], call: Call) -> Entry | Failure:
         cause = failures[0] if failures else None
+        self._warm_up(call)
         captured = self._capture_for_sizes(failures, call)
         if isinstance(captured, Failure):
             return captured
@@ -244,6 +246,14 @@ class Compiler:
         if self._is_caching:
             self._entries.append(entry)
         return entry
+
+    def _warm_up(self, call: Call) -> None:
+        """A backend's tools can get ready on another core while the function is traced."""
+        devices = {x.device.type for x in leaves(call[1:]) if isinstance(x, Tensor)}
+        if len(devices) == 1 and not (self.options.background or self._entries):
+            for backend in self.options.backends:
+                if (maker := portable(backend, *devices)) is not None:
+                    maker.warm_up()
 
     def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
         """With symbols for the sizes that vary, if that can be done."""

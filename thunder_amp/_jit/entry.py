@@ -65,7 +65,7 @@ class Entry:
         )
         self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
         pipeline = Pipeline(capture, options, self.prologue, self.epilogue)
-        self.program = program = Program(capture, pipeline)
+        self.program = program = Program(capture, pipeline, options.background)
         if program.has_backward:
             run: Callable[..., Any] = program.compute_with_grad
             compute = ["late = []", f"out = compute(late, {inputs})"]

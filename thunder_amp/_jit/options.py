@@ -27,14 +27,17 @@ _WITHOUT_EFFECT = (
     "fusion_type",
     "auto_recompute_intermediates",
 )
-OUR_OPTIONS = ("weight_cache", "policy", "max_compilations", "fullgraph")
+OUR_OPTIONS = ("weight_cache", "policy", "max_compilations", "fullgraph", "dynamic", "background")
 _THUNDERS = ("executors", "transforms", "cache", "sharp_edges", "disable_torch_autograd", "debug_options", "langctx")
 _CHOICES = {
     "weight_cache": typing.get_args(Lifetime),
     "cache": ("constant values", "symbolic values", "same input", "no caching"),
     "sharp_edges": ("allow", "warn", "error"),
 }
-_TYPES = {"fullgraph": bool, "disable_torch_autograd": bool, "debug_options": thunder.DebugOptions}
+_TYPES = {
+    **dict.fromkeys(("fullgraph", "dynamic", "background", "disable_torch_autograd"), bool),
+    "debug_options": thunder.DebugOptions,
+}
 # Tells a function that got our transform by default from one whose author asked for it.
 DEFAULT_TRANSFORM = AutocastTransform()
 
@@ -48,7 +51,8 @@ class Options:
     policy: Policy | None
     max_compilations: int
     fullgraph: bool  # whether what cannot be traced is an error, instead of running eagerly
-    symbolic: bool
+    dynamic: bool | None  # whether the arguments' sizes are symbols from the start, never, or once they have changed
+    background: bool  # whether calls run unfused instead of waiting for kernels
     data: CompileData
 
     @classmethod
@@ -74,9 +78,22 @@ class Options:
             debug_options=given.get("debug_options"),
         )
         data.transforms = _transforms(given.get("transforms") or ())
-        symbolic = given.get("cache") is None or data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+        dynamic, background = _dynamic(given), given.get("background", False)
         fullgraph = bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR
-        return cls(dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, symbolic, data)
+        return cls(
+            dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, dynamic, background, data
+        )
+
+
+def _dynamic(given: Mapping[str, Any]) -> bool | None:
+    """Thunder's `cache` says the same in other words."""
+    dynamic: bool | None = given.get("dynamic")
+    if (cache := given.get("cache")) is None:
+        return dynamic
+    implied = cache == "symbolic values"
+    if dynamic is (not implied) and cache != "no caching":
+        raise ValueError(f"dynamic={dynamic} contradicts cache={cache!r}. Pass only one of them.")
+    return implied if dynamic is None else dynamic
 
 
 def is_option(name: str) -> bool:

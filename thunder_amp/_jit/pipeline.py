@@ -10,6 +10,7 @@ from thunder.core.trace import TraceCtx
 from thunder_amp._capture import Capture
 from thunder_amp._fusion.backend import Backend
 from thunder_amp._fusion.batching import batch_casts
+from thunder_amp._fusion.builds import after_compiling
 from thunder_amp._fusion.fuse import fuse
 from thunder_amp._fusion.selection import Selector
 from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
@@ -36,6 +37,11 @@ class Steps(list[Any]):
     def add(self, trace: TraceCtx) -> None:
         if trace is not self[-1]:
             self.append(trace)
+
+    @property
+    def targets(self) -> list[Any]:
+        """What the lines call, as of the last pass of ours."""
+        return [op.target for op in next(trace for trace in reversed(self) if isinstance(trace, Trace)).ops]
 
     def to_function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = self[-1].python_callable(include_decorators=False)
@@ -72,10 +78,10 @@ def _choose_kernels(steps: Steps, context: Context, backends: Sequence[Backend],
     steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
 
 
-def _compile_body(backends: Sequence[Backend], body: Trace, context: Context) -> Callable[..., Any]:
+def _compile_body(backends: Sequence[Backend], background: bool, body: Trace, context: Context) -> Callable[..., Any]:
     steps = Steps([body])
     _choose_kernels(steps, context, backends)
-    return steps.to_function()
+    return after_compiling(steps.targets, background, steps.to_function())
 
 
 class Pipeline:
@@ -87,7 +93,7 @@ class Pipeline:
             lifetime=options.weight_cache,
             select=Selector(backends),
             is_slow=lambda op: any(backend.passes.is_slow(op) for backend in backends),
-            compile=functools.partial(_compile_body, backends),
+            compile=functools.partial(_compile_body, backends, options.background),
         )
         self.forward = Steps([capture.forward])
         self.backward = Steps([] if capture.backward is None else [capture.backward])

@@ -10,6 +10,7 @@ from thunder_amp._autograd import Backward
 from thunder_amp._cache import is_out_of_memory, release_memory
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._errors import InputsError
+from thunder_amp._fusion.builds import compile_together
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
 from thunder_amp._torch.autograd import set_grad_mode
@@ -32,9 +33,10 @@ def _without_history(output: Any, kind: OutputKind) -> Any:
 
 
 class Program:
-    def __init__(self, capture: Capture, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, capture: Capture, pipeline: Pipeline, background: bool) -> None:
+        self._pipeline, self._background = pipeline, background
         self._forward = pipeline.forward.to_function()
+        self._is_new = True
         self._cloned = capture.cloned_inputs
         # A retry must not repeat a write.
         self._may_retry = bool(pipeline.cache_lookups) and not pipeline.writes_inputs
@@ -43,7 +45,8 @@ class Program:
         if self.has_backward:
             finish = functools.partial(_finish, pipeline)
             forward = next(trace for trace in reversed(pipeline.forward) if isinstance(trace, Trace))
-            self._backward = Backward(capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish)
+            kernels = functools.partial(compile_together, in_background=background)
+            self._backward = Backward(capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish, kernels)
 
     @property
     def forward_traces(self) -> list[Any]:
@@ -55,6 +58,9 @@ class Program:
 
     def compute(self, *inputs: Any) -> Any:
         """The forward trace's results. Grad mode must be off."""
+        if self._is_new:
+            compile_together(self._pipeline.forward.targets, self._background)
+            self._is_new = False
         if self._cloned:
             inputs = self._clone(inputs)
         with no_autocast():

@@ -1,10 +1,13 @@
 """Inductor's compiler for one graph, and its tools."""
 
 import contextlib
-import ctypes
+import functools
+import importlib
+import os
+import re
 import threading
-import types
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
 from unittest import mock
 
@@ -36,17 +39,53 @@ def settings(values: dict[str, Any]) -> Any:
     return config.patch(values)
 
 
+def current_settings() -> dict[str, Any]:
+    """Those that have a say in what it generates."""
+    from torch._inductor import config
+
+    return config.save_config_portable()
+
+
+def adopt_settings(values: dict[str, Any]) -> None:
+    from torch._inductor import config
+
+    now = current_settings()
+    config.load_config({name: value for name, value in values.items() if now.get(name) != value})
+
+
+def caches() -> bool:
+    """Whether what it generates may be kept for later, under a key that `current_settings` is a part of."""
+    from torch._inductor import config
+
+    has_own_passes = config.post_grad_custom_pre_pass or config.post_grad_custom_post_pass
+    return bool(config.fx_graph_cache and not config.force_disable_caches and not has_own_passes)
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def compile_threads() -> int:
+    """The number of cores, unless the user has set another."""
+    from torch._inductor import config
+
+    return config.compile_threads or config.decide_compile_threads()
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
 
 
-def generates(op: OpOverload) -> bool:
-    """Whether it writes code for the op, rather than call torch's kernel."""
+def generated_ops() -> set[str]:
+    """Those that it writes code for, rather than call torch's kernel."""
     from torch._inductor import lowering
 
-    return op in decompositions() or (op in lowering.lowerings and op not in lowering.fallbacks)
+    ops = [*decompositions(), *(op for op in lowering.lowerings if op not in lowering.fallbacks)]
+    return {str(op) for op in ops if isinstance(op, OpOverload)}
 
 
 def fused_multiply_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
@@ -65,7 +104,10 @@ def stored(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: Sequence[torch.Tensor]) -> Any:
-    """A function that takes a list of the inputs. Its results have the strides of `expected`."""
+    """Its `current_callable` takes a list of the inputs, and returns results with the strides of `expected`.
+
+    That is the function `call` of the module that `source_code` and `constants` make.
+    """
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V
 
@@ -74,7 +116,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: 
     output.meta["user_visible_output_idxs"] = list(range(len(expected)))
     output.meta["original_output_strides"] = [x.stride() for x in expected]
     with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)):
-        return compile_fx_inner(graph, list(inputs)).current_callable  # type: ignore[attr-defined]
+        return compile_fx_inner(graph, list(inputs))
 
 
 @contextlib.contextmanager
@@ -92,17 +134,87 @@ def editing_cpp(edit: Callable[[str], str]) -> Iterator[None]:
         yield
 
 
-def with_cpu_allocator(compiled: Any, empty_strided: Callable[..., torch.Tensor]) -> Any:
-    """A copy of what `compile_graph` gave that makes its CPU tensors with `empty_strided(shape, strides, dtype)`."""
-    function = getattr(compiled, "__func__", compiled)
-    copy = types.FunctionType(
-        function.__code__, {**function.__globals__, "empty_strided_cpu": empty_strided}, closure=function.__closure__
-    )
-    return copy if function is compiled else types.MethodType(copy, compiled.__self__)
+@contextlib.contextmanager
+def cpp_left_unbuilt() -> Iterator[None]:
+    """Graphs that this thread compiles do not build their C++.
+
+    Inductor keeps their modules, and might give one to `torch.compile`. It would build its kernels when they run.
+    """
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    stock, thread = AsyncCompile.cpp_pybinding, threading.get_ident()
+
+    def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
+        if threading.get_ident() != thread:
+            return stock(self, argtypes, source)
+        kernel = functools.cache(lambda: CppPythonBindingsCodeCache.load_pybinding(argtypes, source))
+        return lambda *args: kernel()(*args)
+
+    with mock.patch.object(AsyncCompile, "cpp_pybinding", cpp_pybinding):
+        yield
 
 
-def build_library(source: str, flags: Sequence[str]) -> ctypes.CDLL:
+_probing = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _probing
+    _probing = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def vector_probe() -> Callable[[], None]:
+    """A function that has Inductor find out which vector instructions the compiler takes, once in a process.
+
+    With an empty cache that takes seconds. Any thread may call it: the imports, which go in circles, are done here.
+    """
+    importlib.import_module("torch._inductor.codecache")
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    def probe() -> None:
+        with _probing:  # it changes its flags while it tries them
+            pick_vec_isa()
+
+    return probe
+
+
+def build_library(source: str, flags: Sequence[str]) -> str:
+    """The path of the shared library."""
     from torch._inductor.codecache import CppCodeCache
 
-    library: ctypes.CDLL = CppCodeCache.load_async(source, "cpu", extra_flags=tuple(flags))()
-    return library
+    return str(CppCodeCache.load_async(source, "cpu", extra_flags=tuple(flags))()._name)
+
+
+def build_kernels(kernels: Sequence[tuple[Sequence[str], str]]) -> list[tuple[str, str]]:
+    """Inductor's kernels, each given by its argument types and its source, as modules in one file.
+
+    For each the path and the module's name. Most of the compiler's time for one kernel goes into what all share.
+    """
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Cache
+
+    names = [Cache.entry_function + (str(index) if index else "") for index in range(len(kernels))]
+    parts = []
+    for name, (argtypes, source) in zip(names, kernels, strict=True):
+        arguments = ", ".join(f"parse_arg<{x.replace('const ', '')}>(args, {n})" for n, x in enumerate(argtypes))
+        call = Cache.call_entry_function.format(arguments)
+        bindings = Cache.suffix_template.format(
+            arg_len=len(argtypes), call_entry_func=call, entry_func=name, extra_parse_arg=""
+        )
+        parts.append(f"namespace of_{name} {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}")
+    # Each header is read outside the namespaces first, and is empty after that.
+    includes = dict.fromkeys(re.findall(r"^#include <.*>", "\n".join(parts), re.MULTILINE))
+    path = Cache.load_async("\n".join(["#define PY_SSIZE_T_CLEAN", *includes, *parts]), "cpu")().__file__
+    return [(path, name) for name in names]
+
+
+def load_kernel(path: str, name: str) -> Callable[..., None]:
+    """One of those, without the seconds that importing Inductor takes."""
+    address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+    loader = ExtensionFileLoader(f"{os.path.basename(path).partition('.')[0]}.{name}", path)
+    kernel: Callable[..., None] = getattr(loader.create_module(ModuleSpec(loader.name, loader, origin=path)), name)
+    return kernel

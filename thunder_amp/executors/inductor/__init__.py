@@ -1,17 +1,21 @@
 """Inductor as a fusion backend: C++ kernels on the CPU, Triton kernels on CUDA."""
 
 import functools
+import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from thunder_amp import _buffers, _cpu
+from thunder_amp import _cpu
+from thunder_amp._fusion import store
 from thunder_amp._fusion.backend import Kernel
+from thunder_amp._fusion.builds import in_thread
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.graphs import record_graph
-from thunder_amp.executors.inductor import _support
+from thunder_amp.executors.inductor import _files, _support
 from thunder_amp.executors.inductor._composites import COMPOSITES
 from thunder_amp.executors.inductor._lowerings import lowered
 
@@ -55,23 +59,37 @@ class Inductor:
     def supports(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return _support.supports(op, args, kwargs)
 
-    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
+    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> "Kernel | Future[_files.Files]":
         expected = [node.meta["val"] for node in graph.graph.output_node().all_input_nodes]
-        with inductor.settings(_SETTINGS), inductor.editing_cpp(_cpu.with_quick_rounding):
+        with inductor.settings(_SETTINGS):
             with expected[0].fake_mode:
                 table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
-            uses_buffers = expected[0].is_cpu and _may_be_large(decomposed)
-            boxed = inductor.compile_graph(decomposed, inputs, expected)
-        if uses_buffers:
-            boxed = inductor.with_cpu_allocator(boxed, _buffers.empty_strided)
-        return lambda *args: boxed(list(args))
+            if not expected[0].is_cpu:
+                boxed = inductor.compile_graph(decomposed, inputs, expected).current_callable
+                return lambda *args: boxed(list(args))
+            largest = _largest_bytes(decomposed)
+            inductor.vector_probe()()
+            with inductor.editing_cpp(_cpu.with_quick_rounding), inductor.cpp_left_unbuilt():
+                generated = inductor.compile_graph(decomposed, inputs, expected)
+        return _files.build(generated.source_code, generated.constants or {}, largest)
+
+    def is_portable(self, device_type: str) -> bool:
+        return device_type == "cpu"
+
+    def load(self, files: _files.Files) -> Kernel:
+        return files.load()
+
+    def warm_up(self) -> None:
+        if store.is_empty() and self.unavailable("cpu") is None:
+            in_thread(inductor.vector_probe())
 
 
-def _may_be_large(graph: torch.fx.GraphModule) -> bool:
+def _largest_bytes(graph: torch.fx.GraphModule) -> float:
+    """Of a tensor that the kernel may make."""
     values = (node.meta.get("val") for node in graph.graph.nodes if node.op != "placeholder")
     sizes = [value.numel() * value.element_size() for value in values if isinstance(value, torch.Tensor)]
-    return any(type(size) is not int or size >= _buffers.LEAST_BYTES for size in sizes)
+    return max((size if type(size) is int else math.inf for size in sizes), default=0)
 
 
 def _with_dtypes(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:

@@ -1,0 +1,39 @@
+"""Which pieces a backward is going to run, so that their kernels can be compiled together."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from thunder_amp._autograd.nodes import Graph
+from thunder_amp._autograd.runner import Present, Runner
+
+
+def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> None:
+    """Make `first` ready for the values that are waiting, and so the pieces that follow from it."""
+    expected: list[tuple[Runner, Present]] = []
+
+    def targets() -> Iterator[Any]:  # one piece's kernels are built while the next is finished
+        for runner, present in _forecast(graph, first, set(waiting)):
+            expected.append((runner, present))
+            yield from runner.finished(present)[0].targets
+
+    graph.compile_kernels(targets())
+    for runner, present in expected:
+        runner.ready[present] = runner.finished(present)[1]
+
+
+def _forecast(graph: Graph, first: Runner, names: set[str]) -> Iterator[tuple[Runner, Present]]:
+    """It cannot know of gradients that the caller has yet to bring. A piece that gets one begins a new forecast."""
+    cotangents = {node.place: node.cotangent for node in graph.nodes if node.piece.node_of is not None}
+    seen: set[Runner] = set()
+    later = graph.nodes[next(index for index, node in enumerate(graph.nodes) if first in node.runners) :]
+    # Each node is asked only once those before it have added their names.
+    reached = (node for node in later if not names.isdisjoint(node.piece.received))
+    for runner in itertools.chain([first], (runner for node in reached for runner in node.runners)):
+        if runner not in seen:
+            seen.add(runner)
+            piece, present = runner.piece, tuple(name in names for name in runner.piece.received)
+            yield runner, present
+            given = [*map(cotangents.get, piece.targets), *piece.sent]
+            results = runner.finished(present)[0][0 if all(present) else 1].results
+            names.update(name for name, x in zip(given, results, strict=True) if name and x is not None)

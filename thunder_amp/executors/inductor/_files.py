@@ -1,0 +1,134 @@
+"""A kernel for the CPU as files: built on all cores, and loaded by any process without Inductor."""
+
+import ast
+import collections
+import importlib
+import math
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_amp import _buffers
+from thunder_amp._fusion import store
+from thunder_amp._fusion.backend import Kernel
+from thunder_amp._fusion.builds import in_thread
+from thunder_amp._torch import inductor
+
+_MOST_IN_ONE_FILE = 8
+
+Module = tuple[str, str]  # a path, and the name of a module in that file
+
+
+@dataclass(frozen=True)
+class Files:
+    code: str  # Python that defines `call`, which makes the results and calls the modules' functions
+    modules: dict[str, Module]  # by the code's names for them
+    constants: dict[str, torch.Tensor]
+    largest_bytes: float
+
+    def load(self) -> Kernel:
+        if "torch.ops.inductor" in self.code or "torch.ops.prims" in self.code:
+            importlib.import_module("torch._inductor.lowering")  # which defines some
+        namespace: dict[str, Any] = {name: inductor.load_kernel(*module) for name, module in self.modules.items()}
+        exec(compile(self.code, "<Inductor's wrapper>", "exec"), namespace)
+        namespace.update(self.constants)
+        if self.largest_bytes >= _buffers.LEAST_BYTES:
+            namespace["empty_strided_cpu"] = _buffers.empty_strided
+        call = namespace["call"]
+        return lambda *args: call(list(args))
+
+
+def build(wrapper: str, constants: dict[str, torch.Tensor], largest_bytes: float) -> "Future[Files]":
+    """`wrapper` is the module that Inductor wrote, with the C++ inside it."""
+    statements, building = [], {}
+    for statement in ast.parse(wrapper).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [argtypes, source])):
+                building[name] = _queue.submit(ast.literal_eval(argtypes), ast.literal_eval(source))
+            case _:
+                statements.append(statement)
+    code = "\n".join(map(ast.unparse, _needed_for("call", statements)))
+    return in_thread(lambda: Files(code, {name: x.result() for name, x in building.items()}, constants, largest_bytes))
+
+
+def _needed_for(name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
+    """The others import much of Inductor."""
+    names, needed = {name}, []
+    for statement in reversed(statements):
+        if not names.isdisjoint(_defined_by(statement)):
+            needed.append(statement)
+            names.update(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return needed[::-1]
+
+
+def _defined_by(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return [name]
+    return []
+
+
+class _Source(NamedTuple):
+    argtypes: list[str]
+    text: str
+    slot: store.Slot
+    built: "Future[Module]"
+
+
+class _Queue:
+    """Each core takes its share of the sources that wait, and builds them as one file."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: collections.deque[_Source] = collections.deque()
+        self._builders = 0
+
+    def submit(self, argtypes: list[str], text: str) -> "Future[Module]":
+        source = _Source(argtypes, text, store.Slot(argtypes, text), Future())
+        if (stored := source.slot.read()) is not None and os.path.exists(stored[0]):
+            source.built.set_result(stored)
+            return source.built
+        cores = inductor.compile_threads()
+        with self._lock:
+            self._waiting.append(source)
+            if self._builders < cores:
+                in_thread(self._work, cores)
+                self._builders += 1
+        return source.built
+
+    def _work(self, cores: int) -> None:
+        while True:
+            with self._lock:
+                count = min(math.ceil(len(self._waiting) / cores), _MOST_IN_ONE_FILE)
+                if not count:
+                    self._builders -= 1
+                    return
+                sources = [self._waiting.popleft() for _ in range(count)]
+            _build(sources)
+
+
+def _build(sources: list[_Source]) -> None:
+    try:
+        modules = inductor.build_kernels([(source.argtypes, source.text) for source in sources])
+    except Exception as error:
+        if len(sources) == 1:
+            sources[0].built.set_exception(error)
+        else:  # the others need not fail with the one that is at fault
+            for source in sources:
+                _build([source])
+        return
+    for source, module in zip(sources, modules, strict=True):
+        source.slot.write(module)
+        source.built.set_result(module)
+
+
+_queue = _Queue()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_queue.__init__)  # type: ignore[misc]

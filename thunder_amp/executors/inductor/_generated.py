@@ -1,0 +1,20 @@
+"""Which ops Inductor writes code for. To ask it costs a second of imports, so the answer is kept on disk."""
+
+import functools
+
+from thunder_amp._fusion import store
+from thunder_amp._torch import inductor
+from thunder_amp._torch.dispatch import OpOverload
+
+
+@functools.cache
+def _generated() -> set[str]:
+    slot = store.Slot("the ops that Inductor generates", store.own_code())
+    names: set[str] | None = slot.read()
+    if names is None:
+        slot.write(names := inductor.generated_ops())
+    return names
+
+
+def generates(op: OpOverload) -> bool:
+    return str(op) in _generated()
