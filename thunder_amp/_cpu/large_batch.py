@@ -17,6 +17,9 @@ _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_WORK = 65, 32, 1 << 22
 # Each thread lays out the right factor for its own rows, which pays if it has so many results.
 _LEAST_SHARE = 48 * _PANEL
 
+_library = native.Library("large_batch", native.AVX512_BF16, is_wanted=onednn.has_bfloat16_vectors_only)
+needs_library = _library.needed_by
+
 
 class Finish(NamedTuple):
     """What follows a product: a batch norm by its running statistics, then perhaps a sum, then perhaps a ReLU."""
@@ -53,7 +56,7 @@ def multiply_into(
     dense = [x for x in rest if isinstance(x, Tensor)]
     is_readable = 1 in strides[0] and 1 in strides[1] and all(map(Tensor.is_contiguous, dense))
     if is_readable and suits(*sizes, a.dtype) and are_plain((a, b, *dense)):
-        if library := native.library("large_batch", *native.AVX512_BF16):
+        if library := _library():
             numbers = [
                 x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (a, *strides[0], b, *strides[1], *rest)
             ]
@@ -63,9 +66,11 @@ def multiply_into(
     return finish.apply(out) if finish else out
 
 
+@needs_library
 def large_addmm(bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return multiply_into(_buffers.empty((a.shape[0], b.shape[1]), a.dtype), a, b, bias)
 
 
+@needs_library
 def large_mm(a: Tensor, b: Tensor) -> Tensor:
     return large_addmm(None, a, b)

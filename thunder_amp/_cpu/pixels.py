@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._cpu.convolution import channels_last, is_channels_last, is_native_convolution
-from thunder_amp._cpu.large_batch import Finish, multiply_into, suits
+from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, suits
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced
 from thunder_amp._transforms.passes import Context, Pair
 
@@ -32,12 +32,14 @@ def strided_pixels(x: Tensor, stride: Sequence[int]) -> Tensor:
     return _new_image(seen, x.shape[1]).copy_(seen)
 
 
+@needs_library
 def pixelwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = _new_image(x, len(weight))
     multiply_into(_pixels(out), _pixels(x), weight.flatten(1).t(), bias)
     return out
 
 
+@needs_library
 def pixelwise_convolution_and_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: Sequence[Any], residual: Tensor | None, rectifies: bool
 ) -> Tensor:
@@ -47,6 +49,7 @@ def pixelwise_convolution_and_norm(
     return out
 
 
+@needs_library
 def pixelwise_convolution_backward(
     grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

@@ -79,6 +79,7 @@ def choose_products(trace: Trace, context: Context) -> Trace:
 
 
 @small_batch.needs_library
+@large_batch.needs_library
 def cached_linear(x: torch.Tensor, copy: torch.Tensor, bias: torch.Tensor | None, transposed: bool) -> torch.Tensor:
     """`copy` is the cache's: plain when it is new, and rearranged once it has been reused."""
     if copy.is_mkldnn:

@@ -71,6 +71,7 @@ def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @needs_library
+@large_batch.needs_library
 def casting_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keeps_copy: bool) -> tuple[Tensor, Tensor | None]:
     """The product and the weight's copy. `weight` is that copy, or the weight itself if the cache does not keep it."""
     if weight.dtype is x.dtype:

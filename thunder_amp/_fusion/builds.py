@@ -117,9 +117,13 @@ def _waiting() -> Iterator[None]:
 
 
 def compile_together(targets: Iterable[Any], in_background: bool) -> None:
-    """Start on the kernels of all that has a method `compile_ahead(in_background)`, which returns a Build or None."""
+    """Start on the kernels of all that has a method `compile_ahead(in_background)`, which returns a Build or None.
+
+    A target may also have `libraries` that have this method.
+    """
+    parts = (part for target in targets for part in getattr(target, "libraries", [target]))
     with contextlib.nullcontext() if in_background else _waiting():
-        builds = [target.compile_ahead(in_background) for target in targets if hasattr(target, "compile_ahead")]
+        builds = [part.compile_ahead(in_background) for part in parts if hasattr(part, "compile_ahead")]
         for build in () if in_background else filter(None, builds):
             build.wait()
 

@@ -16,6 +16,7 @@ from thunder_amp._fusion.backend import Backend, Portable, portable
 from thunder_amp._fusion.body import Body
 from thunder_amp._fusion.builds import Build, in_thread, settle
 from thunder_amp._fusion.worker import in_worker, torch_settings
+from thunder_amp._interrupts import interrupts_held
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import python_dispatcher
 from thunder_amp._torch.graphs import record_graph
@@ -109,7 +110,7 @@ def _compile(backend: Backend, body: Body, terms: Sequence[int]) -> Compiled:
     symbols = [_symbol(shape_env, f"term{index}", size) for index, size in enumerate(passed(terms))]
     # Some of torch's C++ kernels cannot take symbolic sizes; their Python twins can.
     with plain_tensors(), python_dispatcher() if symbols else contextlib.nullcontext():
-        with FakeTensorMode(shape_env=shape_env, static_shapes=True):
+        with interrupts_held(), FakeTensorMode(shape_env=shape_env, static_shapes=True):
             graph, inputs = _record(body, _kinds(terms), symbols)
         kernel = backend.compile(graph, inputs)
     return Compiled(shape_env.produce_guards_expression(symbols) or "True", kernel)

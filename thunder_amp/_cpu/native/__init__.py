@@ -82,7 +82,7 @@ class Library:
 
     def needed_by(self, function: Function) -> Function:
         """Decorates a function that traces call, so that the library is built along with their regions."""
-        vars(function)["compile_ahead"] = self.compile_ahead
+        vars(function).setdefault("libraries", []).append(self)
         return function
 
     def compile_ahead(self, in_background: bool) -> Build[ctypes.CDLL] | None:
