@@ -1,5 +1,6 @@
 """What `thunder.last_traces`, `cache_hits` and their like read."""
 
+import dis
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +20,6 @@ class Split:
 
 class Stats:
     """Stands in for Thunder's CompileStats. A call sets two attributes; the rest is worked out when asked for."""
-
-    last_interpreted_instructions = None
 
     def __init__(self) -> None:
         self.calls = 0  # those that ran a trace
@@ -59,3 +58,8 @@ class Stats:
     @property
     def last_interpreter_log(self) -> list[Any] | None:
         return self.last_entry.interpreter_log if self.last_entry else None
+
+    @property
+    def last_interpreted_instructions(self) -> list[dis.Instruction] | None:
+        log = self.last_interpreter_log
+        return None if log is None else [item for item in log if isinstance(item, dis.Instruction)]

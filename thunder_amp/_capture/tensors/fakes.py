@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from thunder.core.proxies import ProxyTag
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from thunder_amp._errors import UnsupportedError
@@ -167,6 +168,8 @@ class Fakes:
                     fake = DelayedError("stands for the caller's graph", 1)(fake)
                 edge = torch.autograd.graph.get_gradient_edge(fake) if requires_grad else None
             value = Value(name, TensorMeta.of(fake), requires_grad=requires_grad)
+            if isinstance(real, torch.nn.Parameter) or path.startswith("self."):  # how transforms tell a module's state
+                value.tags.add(ProxyTag.STATIC_MEMORY_LOCATION)
             self.inputs[id(real)] = Input(real, fake, value, path, edge, fake.grad_fn)
         return self.inputs[id(real)]
 
