@@ -58,7 +58,7 @@ class Reverse(torch.autograd.Function):
 
 
 class Squashes(torch.autograd.Function):
-    """Its backward is not linear, so it must get its whole gradient at once."""
+    """Its backward is not linear, nor zero for zeros, so it must get its whole gradient at once."""
 
     @staticmethod
     def forward(ctx, a):
@@ -66,7 +66,7 @@ class Squashes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad.tanh()
+        return grad.tanh() + 0.125
 
 
 def recomputed(a, b, c):
@@ -106,9 +106,10 @@ STATEMENTS = [
 class Graph:
     source: str
     used: tuple[int, ...]  # the results that the loss is made of
+    blocked: tuple[int, ...]  # those that the caller's own custom backward gives None
 
     def __repr__(self):
-        return f"\n{self.source}\nused = {self.used}"
+        return f"\n{self.source}\nused = {self.used}, blocked = {self.blocked}"
 
     def run(self, jit):
         """The leaves and the results. `x` has a history and is then let go of, and `fixed` needs no gradient."""
@@ -120,6 +121,8 @@ class Graph:
 
     def loss(self, results):
         weights = torch.arange(16.0).sin().view(4, 4)
+        for index in self.blocked:
+            weights = Blocks.apply(weights.double(), results[index]).clamp(-2, 2)
         return sum((results[index] * (weights + index)).sin().sum() for index in self.used)
 
 
@@ -132,4 +135,6 @@ def generate(rng, statements):
         names += [name for key, name in made.items() if f"{{{key}}}" in statement]
     results = dict.fromkeys([names[-1], *(rng.choice(names[4:]) for _ in range(rng.randint(0, 4)))])
     source = "\n    ".join(["def program(x, v, w, fixed):", *lines, f"return [{', '.join(results)}]"])
-    return Graph(source, tuple(rng.sample(range(len(results)), rng.randint(1, len(results)))))
+    places = range(len(results))
+    used = rng.sample(places, rng.randint(1, len(results)))
+    return Graph(source, tuple(used), tuple(rng.sample(places, rng.random() < 0.3)))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import thunder_amp
-from tests.autograd.graphs import Attach
+from tests.autograd.graphs import Attach, Blocks, Squashes
 from tests.autograd.support import dynamo, mlp
 from tests.helpers import ROUNDED, assert_like_eager, assert_same, eager, gradients, regions, unfused
 
@@ -164,3 +164,24 @@ def test_nothing_outlives_the_outputs():
             assert [ref() for ref in watched] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("where", ["inside", "inside, returned", "after", "before"])
+def test_a_custom_backward_that_only_none_reaches_runs_on_zeros(where, create_graph):
+    def scenario(jit):
+        x, router, expert, other = leaves = [torch.randn(3, requires_grad=True) for _ in range(4)]
+
+        def routed():
+            return Attach.apply(Squashes.apply(x), router.square().mean()) * expert
+
+        if where == "after":
+            results = [Blocks.apply(other, jit(routed)())]
+        elif where == "before":
+            results = jit(lambda h: [Blocks.apply(other, h), other.sin()])(routed())
+        else:
+            results = jit(lambda: [Blocks.apply(other, h := routed()), other.sin(), *[h] * ("returned" in where)])()
+        options = {"allow_unused": True, "retain_graph": True, "create_graph": create_graph}
+        return [torch.autograd.grad(y.sum(), leaves, **options) for y in results[:2]]
+
+    assert_like_eager(scenario)

@@ -352,3 +352,14 @@ def test_after_the_passes_for_speed(name):
         return gradients(penalty(y.float().sin(), x), x, *(w for w in model.parameters() if w.ndim > 1))
 
     assert_like_eager(scenario, partitioned, ROUNDED)
+
+
+def test_an_output_is_not_reached_by_way_of_what_its_op_saves_of_its_arguments():
+    def scenario(jit):
+        base, exponent = (torch.rand(3).add(1).requires_grad_() for _ in range(2))
+        power, seen = jit(lambda a, b: a.exp() ** b)(base, exponent), []
+        power.register_hook(seen.append)
+        (slope,) = torch.autograd.grad(power.sum(), base, create_graph=True)
+        return gradients(slope, base, exponent), seen
+
+    assert_like_eager(scenario)

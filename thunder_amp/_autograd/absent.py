@@ -1,39 +1,83 @@
-"""A piece of the backward for the case that some of the gradients that it takes do not exist."""
+"""A piece of the backward for one set of gradients that exist. The others are None, and stay so where eager's do."""
+
+from collections.abc import Collection
 
 import torch
 
+from thunder_amp._capture import Dependence, caused_by, or_zeros
 from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code
 from thunder_amp._torch.storage import strided_zeros
 
 aten = torch.ops.aten
 
+_MARKS = (caused_by, or_zeros)
 
-def without_gradients(piece: Trace, absent: set[str]) -> Trace:
-    """Leaves a trace that does not read `absent`.
 
-    Every op of a piece depends on the same outputs, so eager would run them all. It leaves a missing term out of a
-    sum, and gives any other formula zeros.
+def _zeros(x: Value) -> Op:
+    return Op.call(strided_zeros, (x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device), x)
+
+
+class _Pruner:
+    def __init__(self, piece: Trace, gradients: Collection[str], absent: Collection[str]) -> None:
+        self._storages = Storages(piece)
+        self._dependence = Dependence([*gradients, *(op.output.name for op in piece.ops if op.target in _MARKS)])
+        self._absent, self._unmade = set(absent), set(absent)  # the latter have no line that makes them
+        self._renames: dict[str, Value] = {}
+        self.ops: list[Op] = []
+
+    def _is_absent(self, x: object) -> bool:
+        sources = self._dependence.of(x.name) if isinstance(x, Value) else frozenset()
+        return bool(sources) and sources <= self._absent
+
+    def result(self, x: Value) -> Value | None:
+        return None if self._is_absent(x) else self._renames.get(x.name, x)
+
+    def take(self, op: Op) -> None:
+        if op.target in _MARKS:
+            return self._take_mark(op)
+        terms = [x for x in op.args if not self._is_absent(x)]
+        sources = self._dependence.follow(op)
+        is_written = not self._storages.mutated.isdisjoint(self._storages.groups(op.writes))
+        is_pure = not (op.keep or op.mutates or is_written)
+        if is_pure and sources and sources <= self._absent and all(isinstance(x, Value) for x in op.outputs):
+            self._unmade.update(op.writes)
+        elif is_pure and op.target is aten.add.Tensor and not op.kwargs and _is_whole(terms, op.output):
+            self._rename(op.output, terms[0])
+        else:
+            op = op.renamed(self._renames)
+            for x in op.inputs:
+                if isinstance(x, Value) and x.name in self._unmade:
+                    self._unmade.remove(x.name)
+                    self.ops.append(_zeros(x))
+            self.ops.append(op)
+
+    def _take_mark(self, op: Op) -> None:
+        gradient, *causes = op.args
+        if not (self._is_absent(gradient) or (op.target is caused_by and all(map(self._is_absent, causes)))):
+            self._rename(op.output, gradient)
+        elif op.target is or_zeros:
+            self.ops.append(_zeros(op.output))
+        else:
+            self._absent.add(op.output.name)
+            self._unmade.add(op.output.name)
+
+    def _rename(self, old: Value, new: Value) -> None:
+        self._renames[old.name] = self._renames.get(new.name, new)
+
+
+def _is_whole(terms: list[object], total: Value) -> bool:
+    return len(terms) == 1 and isinstance(terms[0], Value) and terms[0].meta == total.meta
+
+
+def for_gradients(piece: Trace, gradients: Collection[str], absent: Collection[str]) -> Trace:
+    """`gradients` are those among the piece's arguments. Leaves a trace without marks that does not read `absent`.
+
+    As in eager, a formula that gets only None gives None, a sum leaves a missing term out, and all else gets zeros.
     """
-    storages = Storages(piece)
-    absent = set(absent)
-    renames: dict[str, Value] = {}
-    ops: list[Op] = []
-
-    def make_zeros(user: Op) -> None:
-        for x in user.inputs:
-            if isinstance(x, Value) and x.name in absent:
-                absent.remove(x.name)
-                ops.append(Op.call(strided_zeros, (x.meta.shape, x.meta.strides, x.meta.dtype, x.meta.device), x))
-
+    if not absent and not any(op.target in _MARKS for op in piece.ops):
+        return piece
+    pruner = _Pruner(piece, gradients, absent)
     for op in piece.ops:
-        op = op.renamed(renames)
-        if op.target is aten.add.Tensor and not op.kwargs and op.output.name not in storages.mutated:
-            terms = [x for x in op.args if not (isinstance(x, Value) and x.name in absent)]
-            if len(terms) == 1 and isinstance(terms[0], Value) and terms[0].meta == op.output.meta:
-                renames[op.output.name] = terms[0]
-                continue
-        make_zeros(op)
-        ops.append(op)
-    results = [renames.get(x.name, x) for x in piece.results]
-    pruned = piece.derive("", ops, tuple(None if x.name in absent else x for x in results))
-    return pruned.derive("Removal of unused outputs' gradients", eliminate_dead_code(pruned))
+        pruner.take(op)
+    pruned = piece.derive("", pruner.ops, tuple(map(pruner.result, piece.results)))
+    return pruned.derive("Pruning to the gradients that exist", eliminate_dead_code(pruned))

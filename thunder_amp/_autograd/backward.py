@@ -82,9 +82,7 @@ class Backward:
             output = node.piece.node_of
             places[node.piece] = node.place = first_token + index if output is None else self._first_output + output
         for node in self._nodes:
-            node.edges += [places[follower] for follower in node.piece.followers]
-        # Autograd visits an input even if a custom backward gives it None, and DDP counts on that.
-        self._nodes[-1].edges += [index for index in capture.reached_inputs if self._lowered.results[index] is None]
+            node.edges += [*(places[follower] for follower in node.piece.followers), *node.piece.visited]
 
     def attach(
         self, inputs: Sequence[Any], outputs: list[Any], saved: Sequence[Any], held: Held, late: list[Any]

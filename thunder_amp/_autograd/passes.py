@@ -32,6 +32,7 @@ class CompiledPass:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._readers = graph, graph.readers
         self._waiting: dict[str, list[Any]] = {}  # each value, and how many pieces have yet to take it
+        self._reached: set[int | None] = set()  # the outputs whose nodes have run
         self._ran: dict[Runner, Present] = {}
         graph.last_ran = self._ran
 
@@ -49,6 +50,7 @@ class CompiledPass:
 
     def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         node: Node = ctx.node
+        self._reached.add(node.piece.node_of)
         if cotangent is not None:
             self._send(node.cotangent, node.lay_out(cotangent))
         tensors, objects = saved_by_node(ctx)
@@ -56,7 +58,7 @@ class CompiledPass:
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
             ctx.held = None
             ctx.objects = [] if node.holds_memory else objects
-        if self._waiting.keys().isdisjoint(node.piece.received) or not (node.piece.ops or node.piece.targets):
+        if self._reached.isdisjoint(node.piece.outputs) or not (node.piece.ops or node.piece.targets):
             return ()
         gradients: Sequence[Tensor | None] = ()
         for runner in node.runners:

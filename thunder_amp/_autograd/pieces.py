@@ -25,7 +25,9 @@ class Piece:
     saved: list[int] = field(default_factory=list)  # places among the saved values
     late: list[int] = field(default_factory=list)
     received: list[str] = field(default_factory=list)  # from other pieces, or a cotangent
+    gradients: list[str] = field(default_factory=list)  # those of them that come from a cotangent
     targets: list[int] = field(default_factory=list)  # of its gradients: places among the inputs and then the outputs
+    visited: list[int] = field(default_factory=list)  # such places that its output leads to by None alone
     sent: list[str] = field(default_factory=list)
     followers: list["Piece"] = field(default_factory=list)  # the pieces that must wait for it
     # A checkpoint's recomputation that other pieces need too. It is no node: the first that needs it runs it.
@@ -73,9 +75,17 @@ class _Cutter:
                 piece = self._deliverer(target, gradient, memory_read)
                 piece.targets.append(target)
                 self._connect(piece, [gradient.name])
+        self._visit_the_rest()
         for piece in pieces:
             self._write_trace(piece)
         return self._in_order()
+
+    def _visit_the_rest(self) -> None:
+        """Autograd goes on past a None: DDP waits for that, and a custom backward further on runs on zeros."""
+        served = {target: piece.outputs for piece in self._nodes for target in piece.targets}
+        for target, outputs in enumerate(self._capture.reached_from):
+            for output in sorted(outputs - served.get(target, frozenset())):
+                self._node_of[output].visited.append(target)
 
     def _deliverer(self, target: int, gradient: Value, memory_read: dict[Piece, set[str]]) -> Piece:
         """The piece that completes a gradient, or a later one that still reads the input: a hook may update that."""
@@ -120,6 +130,7 @@ class _Cutter:
         piece.late = [index for index, x in enumerate(self._late) if x.name in needed]
         inputs: list[Named] = [*(self._saved[i] for i in piece.saved), *(self._late[i] for i in piece.late)]
         inputs += [backward.values[name] for name in piece.received]
+        piece.gradients = list(filter(self._grouping.outputs_behind, piece.received))
         ops = [op for op in backward.ops if op in own]
         piece.trace = backward.derive("Cutting into autograd nodes", ops, tuple(results), inputs)
 
@@ -129,7 +140,7 @@ class _Cutter:
         sorter: graphlib.TopologicalSorter[Piece] = graphlib.TopologicalSorter(dict.fromkeys(nodes, ()))
         first_output = len(self._capture.forward.args)
         for piece in nodes:
-            reached = [self._node_of.get(target - first_output) for target in piece.targets]
+            reached = [self._node_of.get(target - first_output) for target in (*piece.targets, *piece.visited)]
             for follower in filter(None, (*piece.followers, *reached)):
                 sorter.add(follower, piece)
         sorter.prepare()

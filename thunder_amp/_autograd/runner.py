@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from thunder_amp._autograd.absent import without_gradients
+from thunder_amp._autograd.absent import for_gradients
 from thunder_amp._autograd.pieces import Piece
 from thunder_amp._compiling import compiling
 from thunder_amp._ir import Handle, Trace, Value
@@ -37,9 +37,9 @@ class Runner:
     def finished(self, present: Present) -> tuple[Steps, Callable[..., Any]]:
         if present not in self._finished:
             with compiling("preparing the backward"):
-                traces = [self.piece.trace]
-                if absent := {name for name, flag in zip(self.piece.received, present, strict=True) if not flag}:
-                    traces.append(without_gradients(traces[0], absent))
-                steps = self._finish(traces)
+                piece = self.piece
+                absent = [name for name, flag in zip(piece.received, present, strict=True) if not flag]
+                pruned = for_gradients(piece.trace, piece.gradients, absent)
+                steps = self._finish([piece.trace] if pruned is piece.trace else [piece.trace, pruned])
                 self._finished.setdefault(present, (steps, steps.to_function()))
         return self._finished[present]

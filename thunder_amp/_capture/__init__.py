@@ -1,6 +1,6 @@
 """Capture: run a function once on fake tensors, and get its traces, its guards and the code that ends a call."""
 
-from thunder_amp._capture.backward import Dependence, flat
+from thunder_amp._capture.backward import Dependence, caused_by, flat, or_zeros
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import Graph
 from thunder_amp._capture.python.guards import Check, GuardStep
@@ -30,10 +30,12 @@ __all__ = [
     "RandomState",
     "SizeHistory",
     "capture",
+    "caused_by",
     "flat",
     "get_random_state",
     "swap_random_state",
     "is_literal",
+    "or_zeros",
     "traced_as",
     "uncompiled",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from thunder_amp._capture import ending
-from thunder_amp._capture.backward import Backward, autograd_nodes, flat
+from thunder_amp._capture.backward import Arrival, Backward, autograd_nodes, flat
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
@@ -104,7 +104,6 @@ class Assembly:
         named_outputs = outputs.named()
         forward_ops, recorder.ops = recorder.ops, []
 
-        edges = [source.edge for source in self.fakes.inputs.values()]
         differentiable = [autograd and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
         kinds = outputs.kinds(differentiable)
         roots = [x for x, flag in zip(outputs.fakes, differentiable, strict=True) if flag]
@@ -114,7 +113,7 @@ class Assembly:
         recorder.history.check_seals(roots, nodes)
         with self.fakes.scratch():
             script = write_script(recorder, forward_ops, outputs.fakes, nodes) if roots else Script()
-        grads, inner_grads = self._record_backward(kinds, cotangents) if roots else ([], [])
+        of_inputs, of_outputs = self._record_backward(kinds, cotangents) if roots else ([], [])
         late_code += [code() for _, code in self._late[len(late_code) :]]
         self._refuse_used_handles()
 
@@ -123,8 +122,9 @@ class Assembly:
         forward_inputs: list[Named] = [*(source.value for source in inputs), *symbols]
         backward = None
         saved: list[Named] = []
+        arrivals = [*of_inputs, *[Arrival()] * (len(forward_inputs) - len(of_inputs)), *of_outputs]
         if roots:
-            grads += [None] * (len(forward_inputs) - len(grads)) + inner_grads
+            grads = [x.gradient for x in arrivals]
             own = [*named_cotangents, *(handle for handle, _ in self._late)]
             saved = _saved(forward_inputs, forward_ops, recorder.ops, own, grads)
             backward = Trace(
@@ -143,7 +143,7 @@ class Assembly:
                 "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
             ),
             backward=backward,
-            reached_inputs=[index for index, edge in enumerate(edges) if edge and edge.node in nodes],
+            reached_from=[x.outputs for x in arrivals],
             script=script,
             output_kinds=kinds,
             cloned_inputs=written,
@@ -179,12 +179,12 @@ class Assembly:
 
     def _record_backward(
         self, kinds: list[OutputKind], cotangents: list[torch.Tensor]
-    ) -> tuple[list[Value | None], list[Value | None]]:
+    ) -> tuple[list[Arrival], list[Arrival]]:
         """The gradient of each input, and what reaches each output from the others."""
         self.calls.in_backward = True
         self.machine.effects.end_forward(self._replay_in_backward)
         outputs, inputs = list(zip(self.outputs.fakes, kinds, strict=True)), list(self.fakes.inputs.values())
-        roots = [x for x, kind in outputs if kind.has_cotangent]
+        roots = {index: x for index, (x, kind) in enumerate(outputs) if kind.has_cotangent}
         with self.fakes.scratch(), torch.enable_grad():
             wanted = [source.edge for source in inputs if source.edge is not None]
             wanted += [get_gradient_edge(x) for x, kind in outputs if kind is OutputKind.LEAF]
@@ -193,12 +193,12 @@ class Assembly:
                 at_wanted, at_roots = map(iter, self._backward.record(roots, cotangents, wanted))
         finally:
             self.session.raise_failure()
-        of_inputs = [None if source.edge is None else next(at_wanted) for source in inputs]
+        of_inputs = [Arrival() if source.edge is None else next(at_wanted) for source in inputs]
         of_outputs = [
-            next(at_roots) if kind.has_cotangent else next(at_wanted) if kind is OutputKind.LEAF else None
+            next(at_roots) if kind.has_cotangent else next(at_wanted) if kind is OutputKind.LEAF else Arrival()
             for kind in kinds
         ]
-        return list(map(self.recorder.name_of, of_inputs)), list(map(self.recorder.name_of, of_outputs))
+        return of_inputs, of_outputs
 
 
 def _weights(inputs: list[Input], given: set[int]) -> dict[str, str]:

@@ -2,23 +2,32 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from thunder_amp._capture.tensors.calls import Calls
+from thunder_amp._capture.tensors.history import Edge
+from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, Site, Value
-from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.autograd import class_of, run_engine
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_autocast, no_function_modes
 
 aten = torch.ops.aten
 
 Grads = Sequence[torch.Tensor | None]
+
+
+class Arrival(NamedTuple):
+    """What a backward brings to an input or an output."""
+
+    gradient: Value | None = None
+    outputs: frozenset[int] = frozenset()  # that lead there past no other output, with a gradient or with None
 
 
 class Dependence:
@@ -43,6 +52,11 @@ class Dependence:
 
 def caused_by(gradient: torch.Tensor, *causes: torch.Tensor) -> torch.Tensor:
     """Marks a gradient that is not computed from `causes`, but exists only in a backward that reaches one of them."""
+    return gradient
+
+
+def or_zeros(gradient: torch.Tensor, *causes: torch.Tensor) -> torch.Tensor:
+    """Marks what a custom backward is given. It runs on zeros in a backward that reaches it with no gradient."""
     return gradient
 
 
@@ -84,21 +98,24 @@ class Backward:
         self._recorder, self._calls = recorder, calls
         self.site: Site | None = None  # of the call whose node is running
         self.causes: list[torch.Tensor] = []  # the gradients that made it run
-        self._first_op = 0
-        self._may_see_none: list[list[torch.Tensor]] = []  # the gradients of each such node
-        self._cotangents: dict[Any, dict[int, torch.Tensor]] = defaultdict(dict)  # by node and result
-        self._inherited: dict[Any, list[torch.Tensor]] = defaultdict(list)  # causes of nodes that got None
+        self._cotangents: dict[Edge, torch.Tensor] = {}
+        self._by_name: dict[str, torch.Tensor] = {}  # the cotangents
+        self._dependence, self._followed = Dependence(()), 0  # on the cotangents, of so many ops
+        # The cotangents of the roots that lead to each node and each edge, if only by None. No way passes a root.
+        self._reaching: dict[Any, set[str]] = defaultdict(set)
 
     def record(
-        self, roots: list[torch.Tensor], cotangents: list[torch.Tensor], wanted: list[GradientEdge]
-    ) -> tuple[Grads, Grads]:
-        """The gradients at `wanted`, and those that reach each root from the others.
+        self, outputs: dict[int, torch.Tensor], cotangents: list[torch.Tensor], wanted: list[GradientEdge]
+    ) -> tuple[list[Arrival], list[Arrival]]:
+        """What arrives at `wanted`, and at each of the differentiable `outputs` from the others.
 
-        A root's cotangent stands for its whole gradient, so the latter go no further.
+        An output's cotangent stands for its whole gradient, so the latter go no further.
         """
+        roots = list(outputs.values())
         edges = [get_gradient_edge(root) for root in roots]
-        for edge, cotangent in zip(edges, cotangents, strict=True):
-            self._cotangents[edge.node][edge.output_nr] = cotangent
+        self._cotangents = {(edge.node, edge.output_nr): x for edge, x in zip(edges, cotangents, strict=True)}
+        self._by_name = {self._recorder.name_of(x).name: x for x in cotangents}
+        self._dependence = Dependence(self._by_name)
         with self._recorder.fakes.scratch():
             seeds = [torch.empty_like(cotangent) for cotangent in cotangents]
         hooks = []
@@ -116,57 +133,78 @@ class Backward:
                 grads = run_engine(
                     tuple(roots), tuple(seeds), False, False, (*wanted, *edges), True, accumulate_grad=False
                 )
+            places = dict(zip(self._by_name, outputs, strict=True))
+            arrivals = [
+                Arrival(
+                    None if id(grad) in mode.ids else self._recorder.name_of(grad),
+                    frozenset(places[name] for name in self._reaching[edge.node, edge.output_nr]),
+                )
+                for grad, edge in zip(grads, (*wanted, *edges), strict=True)
+            ]
         finally:
             for hook in hooks:  # the collector cannot see a cycle through a node, and this one holds the real inputs
                 hook.remove()
             self._cotangents.clear()
-            self._inherited.clear()
+            self._reaching.clear()
         self.site, self.causes = None, []
-        self._require_all_or_none(cotangents)
-        return grads[: len(wanted)], [None if id(x) in mode.ids else x for x in grads[len(wanted) :]]
+        return arrivals[: len(wanted)], arrivals[len(wanted) :]
+
+    def _behind(self, *grads: torch.Tensor) -> frozenset[str]:
+        """The cotangents that these are computed from, or are marked to exist for."""
+        for op in flat(self._recorder.ops[self._followed :]):
+            self._dependence.follow(op)
+        self._followed = len(self._recorder.ops)
+        return self._dependence.of(*(self._recorder.name_of(grad).name for grad in grads))
 
     def _before(self, node: Any, grads: Grads) -> Grads:
-        cotangents = self._cotangents.get(node, {})
-        grads = tuple(cotangents.get(index, grad) for index, grad in enumerate(grads))
-        self.site, self._first_op = self._calls.site_of(node), len(self._recorder.ops)
-        self.causes = [*(grad for grad in grads if grad is not None), *self._inherited.pop(node, ())]
-        if node in self._recorder.history.sees_none:
-            self._may_see_none.append([grad for grad in grads if grad is not None])
-        return grads
+        self.site, reaching = self._calls.site_of(node), self._reaching[node]
+        grads = list(grads)
+        with no_function_modes():
+            for index in range(len(grads)):
+                if (cotangent := self._cotangents.get((node, index))) is not None:
+                    grads[index] = cotangent
+                    reaching.update(self._behind(cotangent))
+                else:
+                    reaching.update(self._reaching.get((node, index), ()))
+            self.causes = [grad for grad in grads if grad is not None]
+            return tuple(self._enter_custom(node, grads) if is_custom(node) else grads)
 
-    def _require_all_or_none(self, cotangents: list[torch.Tensor]) -> None:
-        """A backward that can tell None from zeros was traced with one set of gradients, and must always get that."""
-        name_of = self._recorder.name_of
-        dependence = Dependence(name_of(cotangent).name for cotangent in cotangents)
-        for op in flat(self._recorder.ops if self._may_see_none else ()):
-            dependence.follow(op)
-        if any(len({dependence.of(name_of(grad).name) for grad in grads}) > 1 for grads in self._may_see_none):
+    def _enter_custom(self, node: Any, grads: Grads) -> Grads:
+        """Torch's own formulas turn None into None, but a custom backward runs whenever its node is reached."""
+        given = self.causes
+        causes = [*given, *(self._by_name[name] for name in sorted(self._reaching[node] - self._behind(*given)))]
+        if node not in self._recorder.history.sees_none and given:
+            grads = [None if grad is None else self._mark(or_zeros, grad, causes) for grad in grads]
+            self.causes = [grad for grad in grads if grad is not None]
+            return grads
+        # One that can tell None from zeros is traced with one set of gradients, and must always get that.
+        if len(set(map(self._behind, given))) > 1:
             raise UnsupportedError(
                 "A custom Function with set_materialize_grads(False) has results that lead to different outputs."
             )
+        self.causes = [self._mark(or_zeros, causes[0], causes)]
+        return grads
 
     def _after(self, node: Any, results: Grads, _: Grads) -> Grads:
-        """Make the data flow show what each result exists for. A custom backward may ignore what it is given."""
-        recorder = self._recorder
+        """Make the data flow show what each result exists for. A backward may ignore what it is given."""
+        reaching, marked = self._reaching[node], list(results)
         with no_function_modes():
-            causes = {recorder.name_of(cause).name for cause in self.causes}
-            dependence = Dependence(causes)
-            for op in flat(recorder.ops[self._first_op :]):
-                dependence.follow(op)
-            marked = list(results)
-            for index, (result, (earlier, _)) in enumerate(zip(results, node.next_functions, strict=True)):  # type: ignore[assignment]
-                if result is None:
-                    self._inherited[earlier] += self.causes
-                    continue
-                value = recorder.name_of(result)
-                shown = dependence.of(value.name)
-                if shown != causes and (isinstance(node, BackwardCFunction) or not shown):
-                    marked[index] = self._mark(result, value)
+            for index, (result, edge) in enumerate(zip(results, node.next_functions, strict=True)):
+                self._reaching[edge].update(reaching)
+                if result is not None:
+                    shown = self._behind(result)
+                    if not shown or (shown != reaching and is_custom(node)):
+                        marked[index] = self._mark(caused_by, result, self.causes)
         return tuple(marked)
 
-    def _mark(self, result: torch.Tensor, value: Value) -> torch.Tensor:
-        with self._recorder.fakes.scratch():
-            marked = result.detach()
-            output = self._recorder.define(marked)
-        self._recorder.emit(caused_by, (result, *self.causes), output, views={output.name: value.name})
+    def _mark(self, mark: Callable[..., Any], grad: torch.Tensor, causes: list[torch.Tensor]) -> torch.Tensor:
+        recorder = self._recorder
+        with recorder.fakes.scratch():
+            marked = grad.detach()
+            output = recorder.define(marked)
+        recorder.emit(mark, (grad, *causes), output, views={output.name: recorder.name_of(grad).name})
         return marked
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) and class_of(node) is not OpaqueFunction

@@ -33,7 +33,8 @@ class Capture:
     # gradient that reaches it from the other outputs. A cotangent is the whole gradient of a differentiable output,
     # that part included. `late` are the Python objects, such as hooks, that the epilogue makes for it.
     backward: Trace | None
-    reached_inputs: list[int]  # those that autograd's graph leads to, with a gradient or not
+    # For each result of `backward`, the outputs that lead to it past no other output, with a gradient or with None.
+    reached_from: list[frozenset[int]]
     script: Script  # for derivatives of higher order
     output_kinds: list[OutputKind]
     # Inputs that are written into under autograd. The trace works on clones, and returns them to be copied back.

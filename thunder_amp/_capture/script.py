@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
-from thunder_amp._capture.backward import flat
+from thunder_amp._capture.backward import flat, is_custom
 from thunder_amp._capture.tensors.history import Edge, ModuleHooks, Origin, View
-from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value, leaves
@@ -91,7 +89,7 @@ class _Writer:
         tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
         self.output_edges = {(x.grad_fn, x.output_nr): index for index, x in tensors if not x.is_leaf}
         self.output_leaves = {id(x): index for index, x in tensors if x.is_leaf and not x._is_view()}
-        functions = [x for x in nodes if isinstance(x, BackwardCFunction) and class_of(x) is not OpaqueFunction]
+        functions = list(filter(is_custom, nodes))
         self.functions = {node: n for n, node in enumerate(sorted(functions, key=number_of))}
         self.names: dict[Any, Value] = {}
         if functions:  # what no op has used is known by its last name

@@ -56,6 +56,7 @@ is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 unwrap_functorch = torch._C._functorch.get_unwrapped
 backward_id = torch._C._current_graph_task_id
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -82,7 +83,7 @@ def outside_vmap() -> Iterator[None]:
 
 def place_in_graph(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor whose gradient goes to `tensor`, and that does not keep its memory alive."""
-    place: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # autograd takes it for no view
+    place: torch.Tensor = _unsafe_view(tensor, tensor.shape)  # autograd takes it for no view
     place.data = tensor.new_empty(0)
     return place
 

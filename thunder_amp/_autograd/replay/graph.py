@@ -87,7 +87,7 @@ class Replay:
                 if isinstance(x, Value):
                     tensor = self._values[x.name] = self._saved_or_blank(x)
                     if x.requires_grad:
-                        tensor = self._values[x.name] = Attach.apply(inputs[index], [tensor])
+                        tensor = self._values[x.name] = Attach.apply(inputs[index], [tensor.detach()])
                         self._targets[index] = [get_gradient_edge(tensor)]
             for step in script.steps:
                 if isinstance(step, FunctionStep):
@@ -132,8 +132,7 @@ class Replay:
     def gradients(self, cotangents: Mapping[int, Tensor | None], targets: Sequence[int]) -> dict[int, Tensor | None]:
         """The gradients of some inputs and outputs, given the whole gradients of the outputs that they come from."""
         meetings = self._steering.meetings.current()
-        # Other copies of a custom backward wait for this one, even if it has nothing to add.
-        roots = [(self._roots[i], x) for i, x in cotangents.items() if i in self._roots and (x is not None or meetings)]
+        roots = [(self._roots[i], x) for i, x in cotangents.items() if i in self._roots]
         wanted = [(target, edge) for target in targets for edge in self._targets.get(target, ())]
         if not roots or not wanted:
             return {}
@@ -178,7 +177,7 @@ class Replay:
         # What follows an output starts from the real one, so that later backwards pass through it as well.
         if link.output not in self._stand_ins:
             with torch.enable_grad():
-                self._stand_ins[link.output] = Attach.apply(self._real_outputs[link.output], [tensor])
+                self._stand_ins[link.output] = Attach.apply(self._real_outputs[link.output], [tensor.detach()])
         return self._stand_ins[link.output]
 
     def _divert(self, arguments: list[Tensor], outputs: list[int]) -> None:
@@ -199,7 +198,8 @@ class Replay:
             )
         if way is Way.SUPPLY and not (op.mutates or any(isinstance(x, Value) for x in op.outputs)):
             return
-        tensors = [self._tensor(link) for link in step.links]
+        originals = [self._tensor(link) for link in step.links]
+        tensors = list(originals)
         if step.grad_enabled and not (op.is_view or op.mutates):
             self._divert(tensors, [i for i in self._self_saved if self._real_roots[i].value.name in op.writes])
         remaining = iter(tensors)
@@ -221,6 +221,9 @@ class Replay:
                 with Supplying(operator, functools.partial(self._supply, op, given)) as mode:
                     results = operator(*args, **kwargs)
                 self._copies += mode.copies if op in self._plan.blind else []
+        for original, tensor in zip(originals, tensors, strict=True):
+            if tensor is not original:  # the op may have saved it, and what is computed from that leads to no output
+                Attach.apply(original, [tensor.detach_()])
         for x, result in zip(leaves(op.output), leaves(results), strict=False):
             if x is not None:
                 self._values[x.name] = result

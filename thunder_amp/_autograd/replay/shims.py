@@ -14,12 +14,12 @@ Tensor = torch.Tensor
 
 
 class Attach(torch.autograd.Function):
-    """The values of one tensor with the history of another."""
+    """Gives a tensor that has no history that of another."""
 
     @staticmethod
     def forward(ctx: Any, history: Tensor, values: list[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        return values[0].detach()
+        return values[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
