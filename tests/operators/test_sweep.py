@@ -27,6 +27,9 @@ _STATISTICS = "*aten.native_layer_norm(c, [40], None, None, 1e-5)[1:]"
 # Inductor's formula overflows for a gradient within a row's length of the largest float, where eager's does not.
 _GRADIENT = "torch.where(a.isfinite(), a.float().clamp(-1e30).to(a.dtype), a)"
 _NORMED_BACKWARD = f"aten.native_layer_norm_backward({_GRADIENT}, c, [40], {_STATISTICS}, b[0], b[1], [True] * 3)"
+_RUNNING = "b[1], b[2].abs()"
+_TERMS = "(a.abs() + b[1].abs()) / (b[2].abs() + 1e-5).sqrt()"
+_SPECIAL_TERMS = "(c.t().abs() + a[:, 5].abs()) / (a[:, 6].abs() + 1e-5).sqrt() * b[:, 0].abs() + b[:, 1].abs()"
 # Each with the scale of the terms that it adds up.
 OVER_ROWS = {
     "a.sum(-1)": "a.abs().sum(-1)",
@@ -44,6 +47,14 @@ OVER_ROWS = {
     "aten._log_softmax_backward_data(a, b, -1, a.dtype)": "b.exp() * a.abs().sum(-1, True)",
     f"{_NORMED}[0]": "10 * b[0].abs() + c[0].abs()",
     f"{_NORMED_BACKWARD}[0]": "a.clamp(-1e30).abs().amax(-1, True)",
+    f"aten.native_batch_norm(a, b[0], c[0], {_RUNNING}, False, 0.1, 1e-5)[0]": f"({_TERMS}) * b[0].abs() + c[0].abs()",
+    f"aten.native_batch_norm(a, None, None, {_RUNNING}, False, 0.1, 1e-5)[0]": _TERMS,
+    "aten.native_batch_norm(c.t(), b[:, 0], b[:, 1], a[:, 5], a[:, 6].abs(), False, 0.1, 1e-5)[0]": _SPECIAL_TERMS,
+    "aten.max_pool2d(a[None], [2, 2])": "0",
+    "aten.max_pool2d(a[None], [3, 3], [2, 2], [1, 1], [1, 1], True)": "0",
+    "aten.max_pool2d(a.view(1, 6, 4, 40).permute(0, 3, 1, 2), [3, 2], [1, 1], [1, 0], [2, 1])": "0",
+    "aten._safe_softmax(a, -1)": "0",
+    "aten._safe_softmax(a.t(), 0)": "0",
 }
 
 
@@ -103,6 +114,7 @@ def test_pointwise_without_vector_instructions():
 def test_over_rows(dtype):
     fused = sweep(OVER_ROWS, Operands.rows(dtype))
     assert fused >= {aten.sum, aten.amax, aten._softmax, aten._log_softmax_backward_data, aten.native_layer_norm}
+    assert fused >= {aten.native_batch_norm, aten.max_pool2d, *[aten._safe_softmax] * (dtype is torch.float32)}
 
 
 def test_the_comparison_judges_a_small_element_on_its_own_scale():

@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import datetime
 import decimal
 import fractions
 import functools
 import hashlib
+import inspect
 import io
 import json
 import logging
 import math
+import operator
 import os
 import pathlib
 import pickle
@@ -22,9 +25,13 @@ import re
 import statistics
 import sys
 import threading
+import time
+import traceback
+import types
 import uuid
 import warnings
 import weakref
+from array import array as typed_array
 
 import numpy as np
 import pytest
@@ -33,18 +40,44 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._guards import detect_fake_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import assert_like_eager, assert_same, gradients, unfused
 from thunder_amp import FallbackWarning, UnsupportedError
 
 may_fall_back = pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
 X = torch.arange(1.0, 4.0)
+SEMAPHORE = threading.BoundedSemaphore()
 
 
 def seeded_by_entropy():
     generator = torch.Generator()
     generator.seed()
     return torch.rand((), generator=generator, dtype=torch.float64)
+
+
+def through_a_queue():
+    items, done, free = queue.Queue(), threading.Event(), threading.Semaphore(2)
+    with free, SEMAPHORE:
+        items.put(X + 1)
+        done.set()
+    return items.get() + done.is_set() + done.wait() + free.acquire(blocking=False) + items.empty()
+
+
+def printed():
+    with contextlib.redirect_stdout(io.StringIO()) as stream:
+        print("abc", 1)
+    return len(stream.getvalue())
+
+
+def unoptimized():
+    with torch.jit.optimized_execution(False):
+        return X.sin()
+
+
+def name_of_caller():
+    return sys._getframe(1).f_code.co_name + inspect.currentframe().f_code.co_name + str(sys._getframe().f_lineno)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +122,14 @@ def test_what_is_new_each_time_stays_so(draw):
         lambda: torch.autograd.Variable(X) + (detect_fake_mode() is None) + len(sys.getdefaultencoding()),
         lambda: torch.manual_seed(3).initial_seed() + torch.initial_seed(),
         lambda: torch.Generator().manual_seed(-1).initial_seed() % 1000,
+        through_a_queue,
+        printed,
+        unoptimized,
+        lambda: sum(name_of_caller().encode()),
+        lambda: pickle.loads(pickle.dumps({"a": [1.5, "b", None]}))["a"][0],
+        lambda: ctypes.c_float(0.1).value + ctypes.sizeof(ctypes.c_int) + len(os.sched_getaffinity(0)),
+        lambda: torch.from_dlpack(X * 2) + torch.from_dlpack(np.ones(3, np.float32)),
+        lambda: time.sleep(0) or torch.cuda.empty_cache() or 1,
     ],
 )
 def test_what_is_pure_is_traced_whole(pure):
@@ -96,6 +137,151 @@ def test_what_is_pure_is_traced_whole(pure):
     for _ in range(2):
         assert_same(fn(X), X * pure())
     assert thunder.cache_misses(fn) == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: np.datetime64("now"),
+        lambda: np.array(["today"], "datetime64[D]"),
+        lambda: sys._getframe(3).f_code.co_name,
+        lambda: len(traceback.extract_stack()),
+        lambda: len(inspect.stack(0)),
+        lambda: pickle.loads(pickle.dumps(uuid.SafeUUID.safe)),
+        lambda: io.StringIO(),
+        lambda: [queue.Queue()],
+        lambda: hashlib.sha256(),
+        lambda: ctypes.c_int(1),
+        lambda: type("Closing", (), {"__del__": lambda self: None})() is None,
+        lambda: weakref.ref(X, lambda _: None) is None,
+        lambda: TorchFunctionMode().__enter__() is None,
+    ],
+)
+def test_what_differs_between_calls_is_not_frozen(read):
+    with pytest.raises(UnsupportedError):
+        unfused(lambda: read(), fullgraph=True)()
+
+
+def test_decimals_follow_their_context():
+    one = decimal.Decimal(1)
+
+    def sets_precision():
+        decimal.getcontext().prec += 1
+        with decimal.localcontext() as own:
+            own.prec = 2
+            rough = one / 7
+        return rough, one / 7
+
+    def scenario(jit):
+        for fn in map(jit, (lambda: one / 3, lambda: decimal.Decimal(2).sqrt(), sets_precision)):
+            for precision in (3, 3, 5):
+                with decimal.localcontext(decimal.Context(precision)) as context:
+                    yield str(fn()), context.prec
+
+    assert_like_eager(lambda jit: list(scenario(jit)))
+
+
+def test_numpy_follows_its_settings():
+    fn = unfused(lambda: str(np.ones(1) / 3))
+    with np.printoptions(precision=2):
+        rough = fn()
+    assert (rough, fn()) == ("[0.33]", "[0.33333333]")
+
+
+@pytest.mark.parametrize("base", [TorchFunctionMode, TorchDispatchMode])
+def test_the_handler_of_a_mode_that_the_function_enters_is_traced(base):
+    def scenario(jit):
+        seen, setting = [], {}
+
+        def handle(self, op, types, args=(), kwargs=None):
+            seen.append(op(*args, **(kwargs or {})) * setting["scale"])
+            return seen[-1]
+
+        name = "__torch_function__" if base is TorchFunctionMode else "__torch_dispatch__"
+        mode = type("Scaling", (base,), {name: handle})
+
+        def fn(x):
+            with mode():
+                y = x.sin()
+            return y.cos()
+
+        compiled = jit(fn)
+        return [compiled(X) for setting["scale"] in (2.0, 2.0, 3.0)], seen
+
+    assert_like_eager(scenario)
+
+
+def test_a_method_of_a_list_that_native_code_calls():
+    def scenario(jit):
+        kept = []
+        call = getattr(operator, "call", lambda fn, x: fn(x))
+        fn = jit(lambda x: (call(kept.append, x + 1), np.frompyfunc(kept.append, 1, 1)(2)))
+        return fn(X), fn(X), kept
+
+    assert_like_eager(scenario)
+
+
+def test_each_call_returns_buffers_of_its_own():
+    fn = unfused(lambda: (typed_array("i", [0]), bytearray(1), np.zeros(1).view(np.recarray)))
+    for _ in range(2):
+        for buffer in fn():
+            assert buffer[0] == 0
+            buffer[0] = 1
+
+
+def test_empty_is_filled_where_the_function_asks_for_determinism():
+    def fn(x):
+        torch.use_deterministic_algorithms(True)
+        try:
+            return torch.empty(5), torch.empty_like(x), x.new_empty(2, dtype=torch.int32)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    assert_like_eager(lambda jit: jit(fn)(X))
+
+
+@pytest.mark.parametrize("how", ["attribute", "method", "dict", "class body"])
+def test_code_that_is_not_traced_cannot_keep_a_fake(how):
+    def scenario(jit):
+        state, table, kept = types.SimpleNamespace(), {}, []
+
+        def read():
+            return state.hidden
+
+        keepers = {
+            "attribute": functools.lru_cache(lambda: kept.append(state.hidden)),
+            "method": functools.lru_cache(lambda: kept.append(read() * 2)),
+            "dict": functools.lru_cache(lambda: kept.extend(table.values())),
+        }
+
+        def fn(x):
+            state.hidden = table["hidden"] = hidden = x + 1
+            if how in keepers:
+                return keepers[how]()
+
+            class Keeper:
+                kept.append(hidden)
+
+        jit(fn)(X)
+        return kept, list(map(type, kept))
+
+    with pytest.warns(FallbackWarning):
+        assert_like_eager(scenario)
+
+
+def test_a_cached_method_is_traced_beside_a_stored_tensor_that_it_does_not_read():
+    class Layer(nn.Module):
+        width = 3
+
+        @functools.lru_cache  # noqa: B019
+        def ramp(self):
+            return torch.arange(self.width)
+
+        def forward(self, x):
+            self.last = x + 1
+            return self.last * self.ramp()
+
+    assert_like_eager(lambda jit: jit(Layer())(X))
 
 
 def test_questions_about_the_process_are_asked_again():

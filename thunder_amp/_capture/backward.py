@@ -124,12 +124,7 @@ class Backward:
             hooks.append(node.register_hook(functools.partial(self._after, node)))
         try:
             # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
-            with (
-                torch.autograd.set_multithreading_enabled(False),
-                _no_nan_checks(),
-                no_autocast(),
-                _Seeds(seeds) as mode,
-            ):
+            with _no_nan_checks(), no_autocast(), _Seeds(seeds) as mode:
                 grads = run_engine(
                     tuple(roots), tuple(seeds), False, False, (*wanted, *edges), True, accumulate_grad=False
                 )

@@ -185,7 +185,9 @@ class _Session:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self.machine.frames.running(), self.fakes.active(), self.recorder, self.calls:
+        # Autograd's threads for devices would lack the interpreter's context.
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, self.machine.frames.running(), self.fakes.active(), self.recorder, self.calls:
             yield
 
     def _read_arguments(
@@ -225,13 +227,14 @@ class _Session:
             self.torch_api.settings.restore()
             self.guards.arrays.restore()
             before.write()
+        self.builtins.plain.guard_settings()
         self.machine.questions.guard()
         generators = self._risks.generators_to_restore(captured.forward.ops)
         return replace(captured, guards=self.guards.lines, generators=generators)
 
     def _call_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            with self.recording():
+            with self.recording(), self.torch_api.modes.left_again():
                 result = self.machine.call(self.fn, *args, **kwargs)
                 self.guards.arrays.check()
                 self.builtins.threads.refuse_held_locks()

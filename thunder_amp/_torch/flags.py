@@ -9,6 +9,8 @@ import torch
 
 Flags = tuple[Hashable, ...]
 
+is_script_optimized, set_script_optimized = torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize
+
 
 class _Flag(NamedTuple):
     read: Callable[[], Hashable]

@@ -307,7 +307,8 @@ class Attributes:
         elif isinstance(obj, torch.Tensor) and hasattr(type(found), "__set__"):
             setattr(obj, name, value)  # the recorder sees it
         elif hasattr(type(found), "__set__") or (namespace := self.namespace(obj)) is None:
-            self._set_natively(object.__setattr__, obj, name, value)
+            setters = (vars(base).get("__setattr__") for base in type(obj).__mro__)
+            self._set_natively(next(x for x in setters if type(x) is types.WrapperDescriptorType), obj, name, value)
         elif value is MISSING and self._guards.item(namespace, name) is MISSING:
             raise AttributeError(name)
         else:

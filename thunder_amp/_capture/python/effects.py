@@ -101,7 +101,7 @@ class Effects:
             for source, copy in written:
                 self._journal(source).note_write(copy)
             if written:
-                raise UnsupportedError(f"C code writes into {written[0][0].path}, which would not be repeated.")
+                raise UnsupportedError(f"Untraced code writes into {written[0][0].path}, which would not be repeated.")
 
     def undo_later(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)

@@ -20,7 +20,7 @@ from thunder_amp._capture.python.frames import Frames
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
 from thunder_amp._capture.python.literals import concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookasides
-from thunder_amp._capture.python.native import home, is_interpreted, origin_of, within
+from thunder_amp._capture.python.native import Origin, home, is_interpreted, is_stateful, origin_of, within
 from thunder_amp._capture.python.questions import Questions
 from thunder_amp._errors import UnsupportedError, value_needed
 from thunder_amp._ir import Site
@@ -42,6 +42,7 @@ _ITERATING = (
     "_heapq",
     "_bisect",
 )
+_HASHES = ("_hashlib", "_blake2")
 # These call the functions that they are given.
 _CALLING_BACK = ("numpy", "scipy", "re", "json")
 
@@ -157,6 +158,8 @@ class Machine:
         """`type.__call__`."""
         new, init = find(kind, "__new__")[0], find(kind, "__init__")[0]
         new = getattr(new, "__func__", new)
+        if is_interpreted(find(kind, "__del__")[0]):
+            raise UnsupportedError(f"It makes a {kind.__name__}, whose __del__ would run only while tracing.")
         if (
             not (is_interpreted(new) or is_interpreted(init))
             or type(kind).__call__ is not type.__call__
@@ -182,7 +185,10 @@ class Machine:
         module = (origin := origin_of(fn)).module
         if unknown.is_question(origin, args, kwargs):
             return self.questions.ask(fn, args, kwargs)
-        unknown.refuse(self.guards, fn, origin, args, kwargs)
+        if not self._works_on_own_state(fn, origin, args):
+            unknown.refuse(self.guards, fn, origin, args, kwargs)
+        if module == "weakref" and isinstance(fn, type) and any(map(_is_callback, args[1:])):
+            raise UnsupportedError("The callback of a weak reference would run only while tracing.")
         if within(module, _CALLING_BACK) or origin.name.endswith((".apply_", ".map_", ".map2_")):
             args = tuple(self.callback(x) if _is_callback(x) else x for x in args)
             kwargs = {key: self.callback(x) if _is_callback(x) else x for key, x in kwargs.items()}
@@ -198,7 +204,19 @@ class Machine:
         # A callback's own writes are recorded, and torch and the built-ins write into no argument.
         may_write = not (within(module, ("builtins", "torch")) or any(map(callable, (*args, *kwargs.values()))))
         with self.effects.refusing_writes((*args, *kwargs.values()) if may_write else ()):
-            return self.guards.arrays.call(fn, args, kwargs)
+            result = self.guards.arrays.call(fn, args, kwargs)
+        if (type(result) is fn or module in _HASHES) and is_stateful(type(result)):
+            self.created[id(result)] = result
+        return result
+
+    def _works_on_own_state(self, fn: Any, origin: Origin, args: tuple[Any, ...]) -> bool:
+        """Whether it makes an Event or its like, or is a method of one that this call has made."""
+        if origin.module != "threading":
+            return False
+        return is_stateful(fn) if isinstance(fn, type) else bool(args) and self.is_private(args[0])
+
+    def is_private(self, value: Any) -> bool:
+        return id(value) in self.created and is_stateful(type(value))
 
     def callback(self, fn: Any) -> Callable[..., Any]:
         """`fn` for native code to call: it is interpreted all the same."""
@@ -299,6 +317,8 @@ def _is_callback(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (torch.nn.Module, functools.partial)):
         return True
+    if kind in _BOUND:
+        return isinstance(value.__self__, CONTAINERS)  # it may write into that
     return is_interpreted(value.__func__ if kind is types.MethodType else value)
 
 

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from thunder_amp._capture.python.attributes import of_memory
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import unguardable
+from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._state import plain_tensors
 
 Tensor = torch.Tensor
@@ -21,11 +22,12 @@ _UNGUARDABLE = (Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to)
 
 class Memory:
     def __init__(self, machine: Machine, recorder: Recorder) -> None:
-        self._guards, self._recorder = machine.guards, recorder
+        self._call, self._guards, self._recorder = machine.call, machine.guards, recorder
 
     def table(self) -> dict[Any, Lookaside]:
         return {
             of_memory: self._attribute,
+            torch.from_dlpack: self._from_dlpack,
             **{fn: functools.partial(self._ask, fn) for fn in _GUARDABLE},
             **{fn: functools.partial(self._refuse, fn.__name__) for fn in _UNGUARDABLE},
         }
@@ -41,6 +43,13 @@ class Memory:
         elif self._recorder.fakes.inputs_under(tensor):
             self._refuse(fn.__name__)
         return fn(tensor)
+
+    def _from_dlpack(self, exporter: Any, **options: Any) -> Any:
+        if isinstance(exporter, np.ndarray) and not options:
+            return self._call(torch.from_numpy, exporter)
+        if not isinstance(exporter, Tensor) or options or exporter.requires_grad or exporter.is_conj():
+            raise UnsupportedError("This use of from_dlpack cannot be traced.")
+        return exporter.detach()
 
     def _attribute(self, tensor: Tensor, name: str) -> Any:
         if self._recorder.fakes.inputs_under(self._recorder.fake(tensor)):

@@ -58,9 +58,10 @@ _INTERPRETED = (
 # Each is matched against the whole of `module:qualified name`.
 _ALSO_PURE = re.compile(
     r"""
-      sys:(_getframe|intern|getsizeof|is_finalizing|get\w+encoding)
+      sys:(intern|getsizeof|is_finalizing|get\w+encoding)
     | (posix|nt):(fspath|_path_\w+)
     | logging:(getLogger|getLevelName|Logger\.getChild) | gc:collect
+    | _ctypes:(_SimpleCData|sizeof|alignment) | torch\.cpu:synchronize
     | threading:RLock | _thread:(allocate_lock|_local|lock|RLock)
     | _io:(StringIO|BytesIO|_IOBase|_TextIOBase)(\.\w+)?
     | torch:(_VariableFunctionsClass\.\w+|Sym\w+(\..+)?|_make_user_magic\..+|_?sym_\w+|_check\w*|_assert|typename
@@ -73,8 +74,8 @@ _ALSO_PURE = re.compile(
     # The thread's autocast and grad state, and the default dtype and device: they are in a trace's key.
     | torch(\._C)?:_?(is|get|set)_(grad_enabled|inference_mode_enabled|default_dtype|autocast_\w+)
     | torch(\._C)?:(autocast_\w+_nesting|clear_autocast_cache|get_default_device)
-    # What holds for a process from start to end, and what no result depends on.
-    | torch\.[\w.]+:(is_scripting|is_\w*(available|built|supported)|get_device_\w+|synchronize|empty_cache)
+    # What holds for a process from start to end.
+    | torch\.[\w.]+:(is_scripting|is_\w*(available|built|supported)|get_device_\w+)
     """,
     re.VERBOSE,
 )
@@ -82,7 +83,8 @@ _NOT_PURE = re.compile(
     r"""
       builtins:(input|exec|eval|breakpoint|exit|quit)
     | _?datetime:\w+\.(now|utcnow|today)
-    | json:(dump|load) | traceback:print_\w+ | importlib:reload | importlib\.resources[\w.]*:.+
+    | _?decimal:setcontext | inspect:(stack|trace|get\w+frames) | traceback:(print_\w+|\w+_stack)
+    | json:(dump|load) | importlib:reload | importlib\.resources[\w.]*:.+
     | (numpy|scipy)[\w.]*:(\w+\.)?(load\w*|save\w*|\w*fromtxt|fromfile|tofile|dump|\w*memmap|set\w*(err|options)|rvs)
     | scipy\.(io|datasets)[\w.]*:.+ | (scipy[\w.]*|numpy\.matlib):rand(n|om\w*)? | weakref:finalize
     """,
@@ -92,12 +94,14 @@ _QUESTION = re.compile(
     r"""
       torch[\w.]*:_?((get|is|are|has|current)_\w+|\w+_enabled|initial_seed|device_count)
     | torch\._C:Generator\.initial_seed
-    | _thread:get_(ident|native_id) | (posix|nt):(getpid|cpu_count) | sys:get(recursionlimit|trace|profile)
+    | _thread:get_(ident|native_id) | (posix|nt):(getpid|cpu_count|sched_getaffinity)
+    | sys:get(recursionlimit|trace|profile)
     | logging:Logger\.(getEffectiveLevel|hasHandlers) | gc:isenabled | _thread:lock\.locked
     | threading:(Event\.is_set|Thread\.(name|ident|native_id|daemon))
     """,
     re.VERBOSE,
 )
+_STATEFUL = re.compile(r"threading:(Condition|Event|\w*Semaphore|Barrier)|(_io|_ctypes|_hashlib|_blake2):\w+")
 
 
 class Origin(NamedTuple):
@@ -186,6 +190,11 @@ def nature_of(origin: Origin) -> Nature:
     if _NOT_PURE.fullmatch(text) or (within(origin.module, ("pathlib",)) and _touches_files(origin.name)):
         return Nature.UNKNOWN
     return Nature.KNOWN if is_known_package(origin.module) else Nature.UNKNOWN
+
+
+def is_stateful(kind: type) -> bool:
+    """Whether its instances change, out of our sight. One that a call makes is harmless while it stays inside."""
+    return any(_STATEFUL.fullmatch(f"{base.__module__}:{base.__name__}") for base in kind.__mro__)
 
 
 def is_known_package(module: str) -> bool:

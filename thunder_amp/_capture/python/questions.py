@@ -33,8 +33,9 @@ class Questions:
         for question in self._asked.values():
             answer, code = question(), f"{self._guards.constant(question)}()"
             name = f"{question.func.__name__.lstrip('_')}()"
-            self._guards.read(f"tuple({code})" if type(answer) is list else code, _comparable(answer), name)
+            code = code if is_literal(answer) else f"{self._guards.constant(_comparable)}({code})"
+            self._guards.read(code, _comparable(answer), name)
 
 
 def _comparable(answer: Any) -> Any:
-    return tuple(answer) if type(answer) is list else answer
+    return tuple(answer) if type(answer) is list else tuple(sorted(answer)) if type(answer) is set else answer

@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from thunder_amp._capture.python.arrays import is_buffer
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import CONTAINERS, Guards
 from thunder_amp._capture.python.journal import base_container
 from thunder_amp._capture.python.literals import NUMBER_TYPES, is_literal
+from thunder_amp._capture.python.native import is_stateful
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.tracing import FakeTensor
 
@@ -52,7 +54,7 @@ def holds_fakes(value: Any, guards: Guards) -> bool:
             waiting.append(value())
         elif kind is types.FunctionType:
             waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
-        elif kind is np.ndarray and value.dtype == object:
+        elif issubclass(kind, np.ndarray) and value.dtype == object:
             waiting += value.flat
         else:
             waiting += gc.get_referents(value)
@@ -116,8 +118,8 @@ class Builder:
             return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
         if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
             return f"{self.build(value.__self__)}.{value.__name__}"
-        if kind is bytearray or (kind is np.ndarray and not holds_fakes(value, guards)):
-            return self._assign(value, f"{guards.constant(value)}.copy()")
+        if is_buffer(value) and kind is not memoryview and not holds_fakes(value, guards):
+            return self._assign(value, f"{guards.constant(copy.copy)}({guards.constant(value)})")
         if kind is torch.Generator and id(value) in self._created:  # the trace has just drawn from it
             return self._assign(value, f"{guards.constant(value)}.clone_state()")
         if kind in _GENERATORS:
@@ -125,6 +127,8 @@ class Builder:
         if isinstance(value, BaseException) and kind.__new__ is not OSError.__new__:  # which has fields of its own
             new = f"{guards.constant(kind)}.__new__({guards.constant(kind)}, {self._items(value.args)})"
             return self._state(value, self._assign(value, new))
+        if id(value) in self._created and is_stateful(kind):
+            raise UnsupportedError(f"A {kind.__name__} object is made, and outlives the call.")
         if isinstance(value, (Iterator, type({}.values()), type({}.items()), torch.autograd.graph.Node)):
             raise UnsupportedError(f"A {kind.__name__} object leaves the function. Return a list or a tensor.")
         is_made_here = (id(value) in self._created and not issubclass(kind, type)) or kind is types.SimpleNamespace

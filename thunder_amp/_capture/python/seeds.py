@@ -14,11 +14,16 @@ from thunder_amp._errors import UnsupportedError
 _CUDA_SETTERS = (torch.cuda.manual_seed, torch.cuda.manual_seed_all)
 
 
+def _seed_device(index: int, seed: int) -> None:
+    torch.cuda.default_generators[index].manual_seed(int(seed))
+
+
 class Seeds:
     def __init__(self, machine: Machine, recorder: Recorder) -> None:
         self._machine, self._recorder = machine, recorder
         self._seeds: dict[int, Any] = {}  # those that the function has set, by the generator's id
         self._has_seeded_devices = False
+        self._seed_of_devices: Any = None  # if the function has given them all the same
 
     def table(self) -> dict[Any, Lookaside]:
         return {
@@ -43,7 +48,8 @@ class Seeds:
     def _seed_one(self, generator: torch.Generator, seed: Any) -> torch.Generator:
         self._emit(torch.Generator.manual_seed, generator, seed)
         self._seeds[id(generator)] = seed
-        self._has_seeded_devices |= generator.device.type != "cpu" and id(generator) not in self._machine.created
+        if generator.device.type != "cpu" and id(generator) not in self._machine.created:
+            self._has_seeded_devices, self._seed_of_devices = True, None
         return generator
 
     def _seed_all(self, seed: Any) -> torch.Generator:
@@ -52,8 +58,12 @@ class Seeds:
         return torch.default_generator
 
     def _seed_devices(self, fn: Callable[..., Any], seed: Any) -> None:
-        self._emit(fn, seed)
-        self._has_seeded_devices = True
+        if fn is torch.cuda.manual_seed and torch.cuda.is_available():  # the function may have chosen the device
+            self._emit(_seed_device, torch.cuda.current_device(), seed)
+        else:
+            self._emit(fn, seed)
+        is_for_all = fn is not torch.cuda.manual_seed or torch.cuda.device_count() == 1
+        self._has_seeded_devices, self._seed_of_devices = True, seed if is_for_all else None
 
     def _seed_of(self, generator: torch.Generator) -> Any:
         if generator.device.type != "cpu" and id(generator) not in self._machine.created:
@@ -63,6 +73,8 @@ class Seeds:
         return self._machine.questions.ask(torch.Generator.initial_seed, (generator,), {})
 
     def _ask_device(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if self._seed_of_devices is not None:
+            return int(self._seed_of_devices) % 2**64
         if self._has_seeded_devices:
             raise UnsupportedError("It reads the seed of a device, which it may have set itself.")
         return self._machine.questions.ask(fn, args, {})

@@ -14,11 +14,19 @@ from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.native import home, within
-from thunder_amp._torch.flags import Flags, devices_affected, read_flags, write_flags
+from thunder_amp._torch.flags import (
+    Flags,
+    devices_affected,
+    is_script_optimized,
+    read_flags,
+    set_script_optimized,
+    write_flags,
+)
 
 _SETTERS: dict[Callable[[], Any], Callable[..., Any]] = {
     torch.get_float32_matmul_precision: torch.set_float32_matmul_precision,
     torch.are_deterministic_algorithms_enabled: torch.use_deterministic_algorithms,
+    is_script_optimized: set_script_optimized,
     cuda.flash_sdp_enabled: cuda.enable_flash_sdp,
     cuda.mem_efficient_sdp_enabled: cuda.enable_mem_efficient_sdp,
     cuda.math_sdp_enabled: cuda.enable_math_sdp,
@@ -55,7 +63,9 @@ class Settings:
     def own_flags(self, device_types: set[str]) -> Flags | None:
         """The flags as the function has set them, if ops on these devices would run otherwise with the caller's."""
         now = read_flags()
-        return now if devices_affected(self._before, now) & device_types and self._has_written() else None
+        affected = devices_affected(self._before, now)
+        matters = affected & device_types if device_types else affected  # a factory has no tensor to tell its device
+        return now if matters and self._has_written() else None
 
     def end_forward(self) -> None:
         """A function that writes flags is traced for those that it finds, and leaves them as it does now."""

@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function, has_torch_function_unary, has_to
 from thunder_amp._capture.python.lookaside import Lookaside, Table
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.memory import Memory
+from thunder_amp._capture.python.modes import Modes
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.python.seeds import Seeds
 from thunder_amp._capture.python.settings import Settings
@@ -87,8 +88,8 @@ class TorchApi:
             **{fn: functools.partial(self._autocast_query, fn) for fn in _AUTOCAST_QUERIES},
             **{fn: functools.partial(self._has_torch_function, fn) for fn in _OVERRIDE_QUERIES},
         }
-        self.settings = Settings(machine)
-        parts = (self.settings, Seeds(machine, recorder), Memory(machine, recorder))
+        self.settings, self.modes = Settings(machine), Modes(machine)
+        parts = (self.settings, self.modes, Seeds(machine, recorder), Memory(machine, recorder))
         self._table = Table(table, *(part.table() for part in parts), more)
 
     @property

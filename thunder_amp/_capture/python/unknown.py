@@ -11,6 +11,7 @@ from thunder_amp._capture.python.guards import CONTAINERS, Guards
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import Nature, Origin, is_interpreted, is_known_package, nature_of, within
 from thunder_amp._errors import UnguardableError, UnsupportedError, unguardable
+from thunder_amp._ir import leaves
 
 _GENERATORS = ("_random", "numpy.random")
 # No result depends on the state of their objects, or it never changes.
@@ -29,6 +30,8 @@ def is_question(origin: Origin, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def refuse(guards: Guards, fn: Any, origin: Origin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raise unless it is right to make this call once, while tracing, and then to forget it."""
+    if within(origin.module, ("numpy",)) and any(map(_is_present_time, leaves((args, kwargs)))):
+        raise unguardable("the clock")
     if nature_of(origin) is Nature.UNKNOWN:
         if within(origin.module, ("torch", "threading")):
             raise UnsupportedError(f"A call of {origin} cannot be traced.")
@@ -43,6 +46,10 @@ def refuse(guards: Guards, fn: Any, origin: Origin, args: tuple[Any, ...], kwarg
         is_watched = isinstance(args[0], (*CONTAINERS, type)) or is_buffer(args[0])
         if not (is_watched or within(origin.module, _HARMLESS_STATE)):
             raise unguardable(f"the state of {source.path}, a {type(args[0]).__name__} object")
+
+
+def _is_present_time(value: Any) -> bool:
+    return type(value) is str and value.lower() in ("now", "today")
 
 
 def refuse_outer_iterator(guards: Guards, value: Any) -> None:

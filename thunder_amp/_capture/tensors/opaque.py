@@ -37,7 +37,10 @@ def always(fn: Callable[..., Any]) -> bool:
 
 
 def reads_flags(op: Op) -> bool:
-    return getattr(getattr(op.target, "overloadpacket", None), "__name__", None) in _READ_FLAGS
+    name = getattr(getattr(op.target, "overloadpacket", None), "__name__", "")
+    # With deterministic algorithms, `empty` and its like fill their results. Inside another call that does not show.
+    is_filled = "empty" in name and name == op.site.call and torch.are_deterministic_algorithms_enabled()
+    return is_filled or name in _READ_FLAGS
 
 
 @dataclass

@@ -19,6 +19,7 @@ from thunder_amp._torch.storage import storage_of
 
 aten = torch.ops.aten
 
+_CURRENT_GPU = torch.device("cuda")
 _BOOKKEEPING = ("prim", "profiler")
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
@@ -162,6 +163,8 @@ class Recorder(TorchDispatchMode):
             self._refuse_reshaped_inputs(operator, written)
         if operator.overloadpacket in _AS_VIEW:
             target, mutates = out_of_place(operator), ()
+        if kwargs.get("device") == _CURRENT_GPU and isinstance(result, torch.Tensor):
+            named_kwargs["device"] = result.device  # the function may have chosen it, with `torch.cuda.device`
         output = map_leaves(self.define, result)
         has_effect = torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace not in ("aten", "prims")
         if has_effect and "attention" in operator.__name__:  # random only with dropout, and then its result is used

@@ -8,6 +8,7 @@ from thunder_amp._capture.python.builtins.introspection import Introspection
 from thunder_amp._capture.python.builtins.iteration import Iteration
 from thunder_amp._capture.python.builtins.objects import Objects
 from thunder_amp._capture.python.builtins.output import Output
+from thunder_amp._capture.python.builtins.plain import Plain
 from thunder_amp._capture.python.builtins.scalars import Scalars
 from thunder_amp._capture.python.builtins.threads import Threads
 from thunder_amp._capture.python.effects import Effect
@@ -18,7 +19,7 @@ from thunder_amp._capture.python.machine import Machine
 class Builtins:
     def __init__(self, machine: Machine) -> None:
         self._callables, self._environment = Callables(machine), Environment(machine)
-        self._iteration, self.threads = Iteration(machine), Threads(machine)
+        self._iteration, self.threads, self.plain = Iteration(machine), Threads(machine), Plain(machine)
         self._table = Table(
             Objects(machine).table(),
             Introspection(machine).table(),
@@ -27,6 +28,7 @@ class Builtins:
             self._iteration.table(),
             self._environment.table(),
             self.threads.table(),
+            self.plain.table(),
         )
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Lookaside | None:

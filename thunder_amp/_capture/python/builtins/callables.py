@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from thunder_amp._capture.python.guards import MISSING
 from thunder_amp._capture.python.literals import concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.reach import may_reach_fakes
 from thunder_amp._capture.python.rebuild import holds_fakes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
@@ -29,6 +31,8 @@ class Callables:
             return functools.partial(self._cached, fn)
         if fn is functools._lru_cache_wrapper:
             return self._make_cached
+        if fn is getattr(operator, "call", MISSING):  # Python 3.10 has none
+            return self._machine.call
         if kind is weakref.ref:
             return functools.partial(self._dereference, fn)
         if kind.__name__.endswith("FunctionWrapper") and hasattr(fn, "_self_wrapper"):
@@ -82,6 +86,8 @@ class Callables:
         for value in (*args, *kwargs.values()):
             if type(value).__hash__ is object.__hash__ and (source := self._guards.source(value)) is not None:
                 self._guards.pin(source)
+        if self._has_stored_fakes() and may_reach_fakes(fn.__wrapped__, arguments):
+            raise UnsupportedError(f"{fn.__name__} is under lru_cache, and may read what this call has stored.")
         ask: Callable[[], Any] = functools.partial(fn, *concrete(args), **concrete(kwargs))
         with real_tensors():
             result = ask()
@@ -92,6 +98,9 @@ class Callables:
         if not is_literal(result):
             ask = functools.partial(_call_in, AutocastState.read(), torch.is_grad_enabled(), ask)
         return self._guards.read(f"{self._guards.constant(ask)}()", result, f"{fn.__name__}()")
+
+    def _has_stored_fakes(self) -> bool:
+        return holds_fakes([effect.args for effect in self._machine.effects.log], self._guards)
 
     def _dereference(self, reference: weakref.ref[Any]) -> Any:
         if (source := self._guards.source(reference)) is None:

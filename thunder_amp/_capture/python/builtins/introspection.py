@@ -1,13 +1,35 @@
 """What looks at the running frame, which is an interpreted one."""
 
+import inspect
 import sys
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from thunder.core import interpreter
 
+from thunder_amp._capture.python.frames import Frame
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._errors import unguardable
+
+
+class _FrameView:
+    """Where an interpreted frame is. What else a real one has would show the interpreter, or the first caller."""
+
+    def __init__(self, stack: list[Frame]) -> None:
+        *self._callers, frame = stack
+        self.f_code, self.f_globals = frame.code, frame.globals
+        self.f_lineno = frame.positions and frame.positions.lineno
+
+    @property
+    def f_back(self) -> "_FrameView":
+        if not self._callers or self.f_code.co_name == "forward":  # the frames of a module's call are left out
+            raise unguardable("the frame of its caller")
+        return _FrameView(self._callers)
+
+    @property
+    def f_locals(self) -> NoReturn:
+        raise unguardable("the variables of a frame")
 
 
 class Introspection:
@@ -22,7 +44,15 @@ class Introspection:
             dir: self._dir,
             eval: self._eval,
             sys.exc_info: self._exc_info,
+            sys._getframe: self._frame,
+            inspect.currentframe: self._frame,
         }
+
+    def _frame(self, depth: int = 0) -> "_FrameView":
+        view = _FrameView(list(self._machine.frames.stack))
+        for _ in range(depth):
+            view = view.f_back
+        return view
 
     def _variables(self) -> dict[str, Any]:
         frame = self._machine.frames.stack[-1]

@@ -81,13 +81,16 @@ class Objects:
     def _class_statement(self, body: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         """Its body runs natively, so the variables that it reads itself are guarded here."""
         cells = dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True))
+        read = []
         for instruction in dis.get_instructions(body):
             name = instruction.argval
             if instruction.opname in _CELL_READS and cells.get(name, _EMPTY) != _EMPTY:
-                self._guards.escape(self._attributes.get(cells[name], "cell_contents"), pin=True)
+                read.append(self._attributes.get(cells[name], "cell_contents"))
             elif instruction.opname == "LOAD_NAME" and name in body.__globals__:
-                self._guards.escape(self._machine.load_global(body.__globals__, name), pin=True)
-        return self._make_class(__build_class__, body, *args, **kwargs)
+                read.append(self._machine.load_global(body.__globals__, name))
+        self._guards.escape(read, pin=True)
+        with self._machine.effects.refusing_writes(read):
+            return self._make_class(__build_class__, body, *args, **kwargs)
 
     def _dataclass(self, kind: type | None = None, /, **options: Any) -> Any:
         if kind is None:

@@ -1,8 +1,9 @@
-"""Printing, logging and warnings. Nothing reads them back, so each call replays them and tracing leaves them out."""
+"""Printing, logging, warnings and pauses. Nothing reads them back, so tracing skips them and each call replays them."""
 
 import functools
 import logging
 import sys
+import time
 import types
 import warnings
 from collections.abc import Callable
@@ -35,7 +36,7 @@ class Output:
             warnings.warn: self._warn,
             **{fn: functools.partial(self._filter, fn) for fn in (warnings.filterwarnings, warnings.simplefilter)},
             logging.Logger.isEnabledFor: self._is_enabled,
-            logging.log: functools.partial(self._replay, logging.log),
+            **{fn: functools.partial(self._replay, fn) for fn in (logging.log, time.sleep, torch.cuda.empty_cache)},
         }
         for name, level in _LEVELS.items():
             table[getattr(logging, name)] = functools.partial(self._replay, getattr(logging, name))
@@ -63,7 +64,10 @@ class Output:
             if sys.stdout is None:
                 return
             kwargs["file"] = sys.stdout
-        self._replay(print, *args, **kwargs)
+        if self._machine.is_private(kwargs.get("file")):  # the function may read it back
+            print(*(self._machine.call(str, x) for x in args), **kwargs)
+        else:
+            self._replay(print, *args, **kwargs)
 
     def _as_of_now(self, value: Any) -> Any:
         """The replay comes after all writes to tensors and to the function's own containers."""

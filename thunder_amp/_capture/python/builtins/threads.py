@@ -10,7 +10,11 @@ from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._errors import UnsupportedError, unguardable
 
-_LOCKS = (_thread.LockType, _thread.RLock)
+_LOCKS = (_thread.LockType, _thread.RLock, threading.Semaphore)
+
+
+def _may_give_up(blocking: bool = True, timeout: float | None = None) -> bool:
+    return not blocking or timeout not in (None, -1)
 
 
 class Threads:
@@ -27,6 +31,7 @@ class Threads:
             table |= dict.fromkeys((kind.acquire, kind.__enter__), self._acquire)
             table[kind.release] = self._release
             table[kind.__exit__] = lambda lock, *_: self._release(lock)
+        table[threading.BoundedSemaphore.release] = self._release
         table[threading.Condition.__enter__] = lambda condition: self._acquire(condition._lock)
         table[threading.Condition.__exit__] = lambda condition, *_: self._release(condition._lock)
         return table
@@ -35,18 +40,21 @@ class Threads:
         guards = self._machine.guards
         return guards.read(f"{guards.constant(fn)}()", fn(), f"{fn.__name__}()")
 
-    def _acquire(self, lock: Any, blocking: bool = True, timeout: float = -1) -> bool:
-        if not blocking or timeout != -1:
+    def _acquire(self, lock: Any, *args: Any, **kwargs: Any) -> bool:
+        if self._machine.is_private(lock):
+            return bool(lock.acquire(*args, **kwargs))
+        if _may_give_up(*args, **kwargs):
             raise unguardable("whether a lock is free")
         lock.acquire()
         self._held.append(lock)
         return True
 
-    def _release(self, lock: Any) -> None:
-        if lock not in self._held:
-            raise UnsupportedError("It releases a lock that it has not taken.")
-        self._held.remove(lock)
-        lock.release()
+    def _release(self, lock: Any, *count: int) -> None:
+        if not self._machine.is_private(lock):
+            if lock not in self._held or count:
+                raise UnsupportedError("It releases a lock that it has not taken.")
+            self._held.remove(lock)
+        lock.release(*count)
 
     def refuse_held_locks(self) -> None:
         if self._held:

@@ -1,0 +1,81 @@
+"""Whether code that runs natively could come upon a fake tensor that tracing has written into the user's objects."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from thunder_amp._capture.python.guards import MODULE_MEMBERS
+from thunder_amp._capture.python.journal import CONTAINERS, base_container
+from thunder_amp._capture.python.literals import NUMBER_TYPES, is_literal
+from thunder_amp._capture.python.native import home, is_interpreted, within
+from thunder_amp._torch.tracing import FakeTensor
+
+_SHOW_ALL = {"__dict__", "vars", "globals"}
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _names_in(constant)
+        elif type(constant) is str:  # as for `getattr`
+            yield constant
+
+
+def _held_by(value: Any) -> list[Any]:
+    """What it gives to code that uses no attribute's name."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        cells = (cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
+        named = (value.__globals__.get(name) for name in _names_in(value.__code__))
+        return [*cells, *named, value.__defaults__, value.__kwdefaults__]
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__]
+    if kind in (property, staticmethod, classmethod):
+        return [value.fget if kind is property else value.__func__]
+    if issubclass(kind, CONTAINERS):
+        return [*base_container(value).__iter__(value), *(dict.values(value) if issubclass(kind, dict) else ())]
+    return []
+
+
+def _namespaces(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return [vars(base) for base in value.__mro__]
+    own = [object.__getattribute__(value, "__dict__")] if kind.__dictoffset__ else []
+    if issubclass(kind, torch.nn.Module):
+        own += [own[0].get(key, {}) for key in MODULE_MEMBERS]
+    slots = {name: slot for base in kind.__mro__ if "__slots__" in vars(base) for name, slot in vars(base).items()}
+    filled = (name for name, slot in slots.items() if type(slot) is types.MemberDescriptorType and hasattr(value, name))
+    return [*own, {name: getattr(value, name) for name in filled}, *(vars(base) for base in kind.__mro__)]
+
+
+def may_reach_fakes(function: Any, arguments: list[Any]) -> bool:
+    """It follows the attributes whose names occur in the function, or in any that the function may come to call."""
+    names = {"__call__", "__wrapped__", "__getattr__", "__getitem__", "__iter__"}
+    seen: dict[int, Any] = {}
+    namespaces: list[Any] = []
+    waiting = [function, arguments]
+    while waiting:
+        while waiting:
+            value = waiting.pop()
+            if issubclass(type(value), (FakeTensor, *NUMBER_TYPES)):
+                return True
+            is_function = type(value) is types.FunctionType
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if is_literal(value) or (is_function and (not is_interpreted(value) or within(home(value), ("torch",)))):
+                continue
+            names.update(_names_in(value.__code__) if is_function else ())
+            waiting += _held_by(value)
+            if issubclass(type(value), torch.nn.Module) and not any(value is x for x in arguments[:1]):  # not `self`
+                waiting += [type(value).forward, *vars(value).get("_modules", {}).values()]
+            namespaces += [(space, type(value)) for space in _namespaces(value)]
+        for space, kind in namespaces:
+            shows_all = type(space) is dict and kind is not types.ModuleType and not names.isdisjoint(_SHOW_ALL)
+            waiting += [space[name] for name in (list(space) if shows_all else names & space.keys())]
+        waiting = [value for value in waiting if id(value) not in seen]
+    return False
