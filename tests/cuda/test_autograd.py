@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+from tests.autograd.graphs import Squashes
 from tests.autograd.support import large_layers
 from tests.cuda.support import needs_cuda, randn
 from tests.helpers import ROUNDED, assert_like_eager, eager, gradients
@@ -27,3 +29,11 @@ def test_buckets_and_a_returned_activation(second_order):
         return slopes, gradients(total, *(layer[0].weight for layer in model))
 
     assert_like_eager(scenario, tolerance=ROUNDED)
+
+
+@pytest.mark.parametrize("layer", [Squashes.apply, lambda x: checkpoint(lambda x: x.sin(), x, use_reentrant=False)])
+def test_a_gradient_inside_passes_interpreted_code(layer):
+    def slope(x):
+        return torch.autograd.grad(layer(x * 2).square().sum(), x)
+
+    assert_like_eager(lambda jit: jit(slope, fullgraph=True)(randn(4, requires_grad=True)))
