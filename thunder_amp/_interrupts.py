@@ -1,6 +1,7 @@
-"""Holds Ctrl-C back until a safe moment. An exception at a random place in torch's tracing can abort the process."""
+"""Holds signals back until a safe moment. An exception at a random place in torch's tracing can abort the process."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -21,21 +22,31 @@ def deliver_interrupt() -> None:
 
 @contextlib.contextmanager
 def interrupts_held() -> Iterator[None]:
-    """A second Ctrl-C is not held back, so that something that hangs can still be ended."""
-    handler = signal.getsignal(signal.SIGINT) if _is_main_thread() else None
-    if not callable(handler):
-        yield
-        return
+    """A second Ctrl-C is not held back, so that something that hangs can still be ended.
 
-    def hold(number: int, frame: Any) -> None:
-        if _waiting:
-            deliver_interrupt()
-        else:
-            _waiting.append(lambda: handler(number, frame))
-
-    signal.signal(signal.SIGINT, hold)
-    try:
+    Other handlers wait for the end: one that saves a checkpoint must not meet fake tensors.
+    """
+    arrived: dict[int, Callable[[], Any]] = {}
+    with contextlib.ExitStack() as at_end:
+        at_end.callback(_deliver_all, arrived)
+        for number in signal.valid_signals() if _is_main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                at_end.callback(signal.signal, number, handler)
+                signal.signal(number, functools.partial(_hold, arrived, handler))
         yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
+
+
+def _hold(arrived: dict[int, Callable[[], Any]], handler: Callable[..., Any], number: int, frame: Any) -> None:
+    call = functools.partial(handler, number, frame)
+    if number != signal.SIGINT:
+        arrived[number] = call
+    elif _waiting:
         deliver_interrupt()
+    else:
+        _waiting.append(call)
+
+
+def _deliver_all(arrived: dict[int, Callable[[], Any]]) -> None:
+    with contextlib.ExitStack() as calls:  # each runs, even if another raises
+        for call in (*arrived.values(), deliver_interrupt):
+            calls.callback(call)

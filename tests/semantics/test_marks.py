@@ -109,6 +109,67 @@ def test_ctrl_c_ends_tracing_cleanly_even_if_the_function_catches_it(while_traci
     assert torch.equal(compiled(X, log), X.sin() + 1)
 
 
+def test_the_handler_of_another_signal_runs_after_tracing(while_tracing):
+    def time_out(*_):
+        raise TimeoutError(torch.ones(()).item())
+
+    outer = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        while_tracing(lambda: signal.raise_signal(signal.SIGUSR1))
+        with pytest.raises(TimeoutError, match="1.0"):
+            unfused(lambda x: torch.sin(x))(X)
+    finally:
+        assert signal.signal(signal.SIGUSR1, outer) is time_out
+
+
+def rotate(items):
+    items.append(X * len(items))
+    return len(items), items.popleft()
+
+
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [
+        (dict.fromkeys, lambda items: next(iter(items))),
+        (list, lambda items: next(x for x in items if x.ndim)),
+        (list, lambda items: items.__setitem__(-2, X + 1)),
+        (list, lambda items: items.pop()),
+        (list, lambda items: (items.append(X), items.pop(1))),
+        (collections.deque, rotate),
+    ],
+)
+def test_a_use_of_a_few_items_guards_no_others(kind, use):
+    def scenario(jit):
+        fn, tensors = jit(use), [X + index for index in range(1000)]
+        seen = []
+        for items in (kind(tensors), kind(tensors[::-1]), kind(tensors[:3])):
+            seen += [fn(items), list(items)[:3], list(items)[-3:]]
+            if jit is unfused and len(items) > 100:
+                assert len(str(thunder.last_prologue_traces(fn)[-1]).splitlines()) < 60
+        return seen
+
+    assert_like_eager(scenario)
+
+
+def test_a_loop_over_a_long_container_sees_each_change():
+    def total(items):
+        result = 0
+        for item in items:
+            result += item
+            if item == 0:
+                items.append(-1)
+        return result
+
+    def scenario(jit):
+        fn, changes = jit(total), ((0, 0), (1, 500), (90, 500), (0, 500), (slice(99, None), []), (slice(9, None), []))
+        for place, value in changes:
+            items = list(range(100))
+            items[place] = value
+            yield fn(items), items
+
+    assert_like_eager(lambda jit: list(scenario(jit)))
+
+
 def test_arguments_with_slots_that_become_one():
     @dataclasses.dataclass(slots=True)
     class State:

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from thunder_amp._capture.python.native import within
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._interrupts import deliver_interrupt
 
@@ -46,7 +47,8 @@ class Budget:
 
     def foresee(self, iterator: Any) -> None:
         """A `for` loop is about to take its next item."""
-        if type(iterator).__module__ != "builtins" or not hasattr(iterator, "__length_hint__"):
+        is_native = within(type(iterator).__module__, ("builtins", "thunder_amp"))
+        if not is_native or not hasattr(iterator, "__length_hint__"):
             return
         _, count, calls, iterations = self._loops.get(id(iterator), (iterator, 0, self._calls, self._iterations))
         self._loops[id(iterator)] = iterator, count + 1, calls, iterations

@@ -73,7 +73,7 @@ def call_method(
     if name in _ADDITIONS and len(args) == 1:
         machine.effects.add(source, method, args[0])
         return container if name == "__iadd__" else None
-    if name not in _BLIND_WRITES:
+    if name not in _BLIND_WRITES and not facts.suffice_for_write(guards, source, name, args):
         guards.contents(source)
     if name not in _WRITES:
         return method(container, *args, **kwargs)

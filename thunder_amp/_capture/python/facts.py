@@ -1,9 +1,16 @@
 """Single facts about a container from outside. Their guards cost the same however much else it holds."""
 
+import itertools
+import operator
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import base_container
+
+# An iteration over more items than this is guarded as it goes, for as many, and only then as a whole.
+FEW_ITEMS = 64
 
 
 def untouched(guards: Guards, container: Any) -> Source | None:
@@ -56,3 +63,43 @@ def is_filled(guards: Guards, container: Any) -> bool:
     is_filled = bool(container)
     guards.require(f"{'' if is_filled else 'not '}{source.variable}", f"whether {source.path} is empty changed")
     return is_filled
+
+
+def _item_at(container: Any, index: int) -> Any:
+    return next(itertools.islice(container, index, None))
+
+
+class Items(Iterator[Any]):
+    """Iterates over a long container, of which the function may want only the first items."""
+
+    def __init__(self, guards: Guards, source: Source) -> None:
+        self._guards, self._source, self._items, self._index = guards, source, iter(source.value), 0
+
+    def __length_hint__(self) -> int:
+        return operator.length_hint(self._items)
+
+    def __next__(self) -> Any:
+        guards, source = self._guards, self._source
+        if self._index >= FEW_ITEMS or untouched(guards, source.value) is None:
+            guards.contents(source)
+            return next(self._items)
+        code, path = f"{guards.constant(_item_at)}({source.variable}, {self._index})", f"{source.path}[{self._index}]"
+        self._index += 1
+        return guards.read(code, next(self._items), path)
+
+
+def suffice_for_write(guards: Guards, source: Source, name: str, args: tuple[Any, ...]) -> bool:
+    """Guard a write to one place of a sequence by that place alone, if that can be done."""
+    container, journal = source.value, source.journal
+    if source.contents_guarded or type(container) not in (list, deque) or getattr(container, "maxlen", None):
+        return False
+    places = {"__setitem__": args[:1], "pop": args or (-1,), "popleft": (0,)}.get(name, ())
+    if len(places) != 1 or type(index := places[0]) is not int or not -len(container) <= index < len(container):
+        return False
+    if journal is not None and (index < 0 or journal.growth() is None):  # the place may hold something else by now
+        return False
+    if name == "__setitem__":
+        guards.require(f"len({source.variable}) > {max(index, -index - 1)}", f"{source.path} is now too short")
+    else:
+        element(guards, source, index)
+    return True

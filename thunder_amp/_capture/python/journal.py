@@ -62,10 +62,13 @@ class Journal:
         self._waiting.append((method, args))
 
     def growth(self) -> int | None:
-        """By how much our writes make it longer, if that does not depend on its contents."""
-        if self.original is not None or not isinstance(self._container, list):
+        """By how much our writes make it longer, if they only append and that does not depend on its contents."""
+        container = self._container
+        if self.original is not None or not isinstance(container, (list, deque)) or getattr(container, "maxlen", None):
             return None
-        return sum(1 if method is list.append else len(args[0]) for method, args in self._waiting)
+        if any(method.__name__.endswith("left") for method, _ in self._waiting):
+            return None
+        return sum(1 if method.__name__ == "append" else len(args[0]) for method, args in self._waiting)
 
     def catch_up(self) -> None:
         """The container is about to be read."""

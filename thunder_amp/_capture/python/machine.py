@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.python import containers, polyfills, symbols, unknown
+from thunder_amp._capture.python import containers, facts, polyfills, symbols, unknown
 from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.budget import Abandoned, Budget
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
+from thunder_amp._capture.python.journal import base_container
 from thunder_amp._capture.python.literals import concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookasides
 from thunder_amp._capture.python.native import Origin, home, is_interpreted, is_stateful, origin_of, within
@@ -250,6 +251,9 @@ class Machine:
         if find(type(value), "__iter__")[0] is MISSING and self.attributes.special(value, "__getitem__") is not None:
             return self.call(polyfills.iterate_by_index, value)
         unknown.refuse_outer_iterator(self.guards, value)
+        if isinstance(value, CONTAINERS) and (source := facts.untouched(self.guards, value)) is not None:
+            if base_container(value).__len__(value) > facts.FEW_ITEMS:
+                return facts.Items(self.guards, source)
         self.reveal(value)
         return iter(value)
 
