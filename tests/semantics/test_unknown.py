@@ -240,10 +240,10 @@ def test_empty_is_filled_where_the_function_asks_for_determinism():
     assert_like_eager(lambda jit: jit(fn)(X))
 
 
-@pytest.mark.parametrize("how", ["attribute", "method", "dict", "class body"])
+@pytest.mark.parametrize("how", ["attribute", "method", "dict", "argument", "class body"])
 def test_code_that_is_not_traced_cannot_keep_a_fake(how):
     def scenario(jit):
-        state, table, kept = types.SimpleNamespace(), {}, []
+        state, layer, table, kept = types.SimpleNamespace(), nn.Module(), {}, []
 
         def read():
             return state.hidden
@@ -252,10 +252,11 @@ def test_code_that_is_not_traced_cannot_keep_a_fake(how):
             "attribute": functools.lru_cache(lambda: kept.append(state.hidden)),
             "method": functools.lru_cache(lambda: kept.append(read() * 2)),
             "dict": functools.lru_cache(lambda: kept.extend(table.values())),
+            "argument": functools.partial(functools.lru_cache(lambda module: kept.append(module.hidden)), layer),
         }
 
         def fn(x):
-            state.hidden = table["hidden"] = hidden = x + 1
+            state.hidden = layer.hidden = table["hidden"] = hidden = x + 1
             if how in keepers:
                 return keepers[how]()
 

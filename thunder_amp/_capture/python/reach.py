@@ -57,7 +57,7 @@ def may_reach_fakes(function: Any, arguments: list[Any]) -> bool:
     names = {"__call__", "__wrapped__", "__getattr__", "__getitem__", "__iter__"}
     seen: dict[int, Any] = {}
     namespaces: list[Any] = []
-    waiting = [function, arguments]
+    waiting: list[Any] = [function, arguments]
     while waiting:
         while waiting:
             value = waiting.pop()

@@ -76,7 +76,7 @@ class Callables:
 
     def _cached(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A function under `lru_cache` runs for real. Its cache must never come to hold a fake tensor."""
-        arguments = leaves((args, kwargs))
+        arguments = list(leaves((args, kwargs)))
         if id(fn) in self._machine.created:  # its cache does not outlive the call
             return self._machine.call(fn.__wrapped__, *args, **kwargs)
         if any(isinstance(x, torch.Tensor) or holds_fakes(x, self._guards) for x in arguments):
