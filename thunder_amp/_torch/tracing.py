@@ -2,8 +2,10 @@
 
 import torch
 from torch._dynamo.source import LocalSource
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
+from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -13,9 +15,11 @@ __all__ = [
     "LocalSource",
     "PythonPrinter",
     "TracingContext",
+    "autograd_function_apply",
     "detect_fake_mode",
     "enter_autocast",
     "exit_autocast",
+    "infer_size",
     "is_all_true",
     "marked_dims",
     "pack_padded_sequence",

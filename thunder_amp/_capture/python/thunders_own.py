@@ -7,6 +7,7 @@ from thunder.core.symbol import Symbol
 
 from thunder_amp._capture.python.native import home, within
 from thunder_amp._errors import ThunderOnlyError
+from thunder_amp._torch.tracing import autograd_function_apply
 
 _TRACING_API = (
     *("thunder.clang", "thunder.torch", "thunder.numpy", "thunder.transforms", "thunder.distributed"),
@@ -22,6 +23,8 @@ class ThundersOwn:
             name = f"Thunder's symbol {fn.name}"
         elif type(fn) is types.FunctionType and within(home(fn), _TRACING_API):
             name = f"{home(fn)}.{fn.__code__.co_name}"
+        elif fn is autograd_function_apply and args and type(args[0]) is types.FunctionType:  # torch's takes graphs
+            name = "autograd_function_apply on Python functions"
         else:
             return
         raise ThunderOnlyError(f"It calls {name}, which needs Thunder's own tracing.")

@@ -10,6 +10,7 @@ from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._capture.tensors.fakes import Fakes, Input
 from thunder_amp._capture.tensors.history import History
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
+from thunder_amp._capture.tensors.views import contiguous_view
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
 from thunder_amp._state import AutocastState, plain_tensors
@@ -152,7 +153,8 @@ class Recorder(TorchDispatchMode):
             self.require_no_offset(args[0])
         target = UnderAutocast.wrap(operator, self.autocast, self.site)
         with self.fakes.python_kernels():
-            result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
+            if (result := contiguous_view(operator, args)) is None:
+                result = (target.on_fakes if isinstance(target, UnderAutocast) else target)(*args, **kwargs)
             result = corrected(operator, args, result)
 
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do

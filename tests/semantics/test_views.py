@@ -1,0 +1,26 @@
+"""Views of tensors whose sizes are symbols."""
+
+import pytest
+import thunder
+import torch
+
+from tests.helpers import assert_same, gradients, unfused
+
+
+def regroup(x, rows):
+    y = (x * 2).reshape(rows, 1, -1)
+    return y, y.stride(), y.transpose(0, 2).reshape(-1)
+
+
+def test_one_trace_serves_every_way_to_regroup_a_contiguous_tensor():
+    compiled = unfused(regroup, cache="symbolic values")
+    for shape, rows in (((4, 8, 6), 32), ((4, 8, 6), 64), ((3, 5, 7), 21), ((2, 3, 4), 2)):
+        x = torch.randn(shape, requires_grad=True)
+        got, want = compiled(x, rows), regroup(x, rows)
+        assert_same(*([y, strides[0], gradients(z.square().sum(), x)] for y, strides, z in (got, want)))
+    assert not thunder.compile_stats(compiled).recompilations
+    for rows in (1, 24):
+        assert_same(compiled(x, rows), regroup(x, rows))
+    for rows in (5, 0, -1):
+        with pytest.raises(RuntimeError, match="shape|only one dimension"):
+            compiled(x, rows)
