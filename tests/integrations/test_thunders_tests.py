@@ -16,10 +16,7 @@ OF_INTERNALS = {
     "test_add_numbers": "torch.add of two numbers is a number; eager's is a tensor",
     "test_args_order": "the names and the order of a trace's inputs",
     "test_proxy_no_multiple_renames[cpu]": "the names and the order of a trace's inputs",
-    "test_tag_static_memory_location": "the tags on a trace's inputs",
-    "test_autograd_function_apply_with_no_grad": "a private operator of torch's, called as eager no longer allows",
     "test_cache_symbolic_values_basic": "a dimension's index is a symbol",
-    "test_cache_symbolic_values_reshape": "one trace serves every reshape; ours is right, but compiles again",
     "test_cache_symbolic_values_constraints": "a branch on a symbolic number is an error",
     "test_compile_within_jit": "torch.compile inside a jitted function is an error",
     "test_jitting_through_opaque_torch_symbols_error": "torch.allclose is an error",
@@ -60,7 +57,7 @@ def run(folder, root, *options):
 def test_only_those_of_its_internals_fail(tmp_path, pytestconfig):
     plugin = "tests.integrations.test_thunders_tests"
     passed, failed = run(tmp_path, pytestconfig.rootpath, "-p", plugin, "-k", WITHOUT_MODELS)
-    assert len(passed) >= 75 and not passed & OF_INTERNALS.keys()
+    assert len(passed) >= 78 and not passed & OF_INTERNALS.keys()
     # The others must fail on stock Thunder too: they need litgpt, or an older torch.
     if others := failed - OF_INTERNALS.keys():
         names = " or ".join(name.partition("[")[0] for name in others)
