@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.nodes import Call, Graph, Node
-from thunder_amp._autograd.passes import pass_of
+from thunder_amp._autograd.passes import run_node
 from thunder_amp._autograd.pieces import cut
 from thunder_amp._autograd.replay import Held, Sources
 from thunder_amp._autograd.runner import CompileKernels, Finish, Runner
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, Trace
-from thunder_amp._torch.autograd import place_in_graph
+from thunder_amp._torch.autograd import direct_apply, place_in_graph
 
 Tensor = torch.Tensor
 
@@ -32,8 +32,11 @@ class ThunderFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = pass_of(ctx.call, cotangent).run(ctx, cotangent)
-        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+        gradients = run_node(ctx, cotangent)
+        return None, *gradients, *(None,) * ((len(ctx.node.edges) or 1) - len(gradients))
+
+
+_add_node = direct_apply(ThunderFunction)
 
 
 class Backward:
@@ -102,7 +105,7 @@ class Backward:
                 result = outputs[self._token_like].new_empty(0)
             # A result requires grad even if no gradient comes of it.
             edges = [ends[place] for place in node.edges] or [result.new_empty(0, requires_grad=True)]
-            ends[node.place] = ThunderFunction.apply((node, call, saved, held, result), *edges)
+            ends[node.place] = _add_node((node, call, saved, held, result), *edges)
             if node.place in self._overwritten:  # the rest of the function went on from the caller's tensor
                 ends[node.place] = inputs[self._overwritten[node.place]].copy_(ends[node.place])
         outputs = ends[self._first_output : self._first_output + len(outputs)]

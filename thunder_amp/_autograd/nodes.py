@@ -1,5 +1,6 @@
 """What autograd's nodes know: of their piece, of the compilation, and of the call that made them."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -48,7 +49,12 @@ class Graph:
     readers: Counter[str]  # how many pieces receive each value
     sources: Sources
     compile_kernels: CompileKernels
-    last_ran: dict[Runner, Present] | None = None
+    last_ran: dict[Runner, Present] | None = None  # None stands for all, with all their gradients
+
+    @functools.cached_property
+    def is_one_piece(self) -> bool:
+        """And that takes the cotangent."""
+        return len(self.nodes) == 1 and len(self.nodes[0].runners) == len(self.nodes[0].piece.received) == 1
 
 
 class Call:

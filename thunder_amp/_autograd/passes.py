@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from thunder_amp._autograd.forecast import prepare
 from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
 from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
@@ -53,11 +52,7 @@ class CompiledPass:
         self._reached.add(node.piece.node_of)
         if cotangent is not None:
             self._send(node.cotangent, node.lay_out(cotangent))
-        tensors, objects = saved_by_node(ctx)
-        if not keeps_graph():
-            ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
-            ctx.held = None
-            ctx.objects = [] if node.holds_memory else objects
+        tensors, objects = _take_saved(ctx)
         if self._reached.isdisjoint(node.piece.outputs) or not (node.piece.ops or node.piece.targets):
             return ()
         gradients: Sequence[Tensor | None] = ()
@@ -71,16 +66,37 @@ class CompiledPass:
     def _run_piece(self, runner: Runner, inputs: list[Any], late: list[Any]) -> Sequence[Tensor | None]:
         piece = runner.piece
         present = self._ran[runner] = tuple([name in self._waiting for name in piece.received])
-        if (run := runner.ready.get(present)) is None:
-            prepare(self._graph, runner, self._waiting)
-            run = runner.ready[present]
         inputs += [late[index] for index in piece.late]
         inputs += map(self._receive, piece.received)
         with no_autocast():
-            results: Sequence[Any] = run(inputs)
+            results: Sequence[Any] = runner.finished(present)[1](inputs)
         for name, value in zip(piece.sent, results[len(piece.targets) :], strict=True):
             self._send(name, value)
         return results[: len(piece.targets)]
+
+
+def _take_saved(ctx: Any) -> tuple[list[Any], list[Any]]:
+    saved = saved_by_node(ctx)
+    if not keeps_graph():
+        ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
+        ctx.held = None
+        if ctx.node.holds_memory:
+            ctx.objects = []
+    return saved
+
+
+def _run_alone(ctx: Any, cotangent: Tensor) -> Sequence[Tensor | None]:
+    """The usual pass, through one piece that has its cotangent. It needs none of CompiledPass's bookkeeping."""
+    node, call = ctx.node, ctx.call
+    inputs, objects = _take_saved(ctx)
+    inputs += objects
+    if node.piece.late:
+        inputs += [call.late[index] for index in node.piece.late]
+    inputs.append(node.lay_out(cotangent))
+    call.graph.last_ran = None
+    with no_autocast():
+        gradients: Sequence[Tensor | None] = node.runners[0].finished((True,))[1](inputs)
+    return gradients
 
 
 class ReplayPass:
@@ -137,17 +153,21 @@ class ReplayPass:
         return [self._gradients[piece.outputs].pop(target, None) for target in piece.targets]
 
 
-def pass_of(call: Call, cotangent: Tensor | None) -> CompiledPass | ReplayPass:
-    """The pass of the running backward. It starts at the first node that the engine reaches."""
-    found: CompiledPass | ReplayPass | None = call.passes.get(backward_id())
-    if found is not None:
-        return found
-    for lookup, weights in call.weights:
-        lookup.before_backward(weights)
-    needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
-    meets_replay = call.meetings is not None and call.meetings.current()
-    started = ReplayPass(call) if needs_replay or meets_replay else CompiledPass(call.graph)
-    if len(call.graph.nodes) > 1:
-        call.passes[backward_id()] = started
-        at_end_of_backward(functools.partial(call.passes.__delitem__, backward_id()))
-    return started
+def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
+    """In the pass of the running backward, which starts at the first node that the engine reaches."""
+    call: Call = ctx.call
+    current: CompiledPass | ReplayPass | None = call.passes.get(backward_id()) if call.passes else None
+    if current is None:
+        for lookup, weights in call.weights:
+            lookup.before_backward(weights)
+        needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
+        if needs_replay or (call.meetings is not None and call.meetings.current()):
+            current = ReplayPass(call)
+        elif call.graph.is_one_piece and cotangent is not None:
+            return _run_alone(ctx, cotangent)
+        else:
+            current = CompiledPass(call.graph)
+        if len(call.graph.nodes) > 1:
+            call.passes[backward_id()] = current
+            at_end_of_backward(functools.partial(call.passes.__delitem__, backward_id()))
+    return current.run(ctx, cotangent)

@@ -18,6 +18,7 @@ __all__ = [
     "backward_id",
     "class_of",
     "count_results",
+    "direct_apply",
     "edge_finder",
     "is_batched_or_dual",
     "is_functorch_wrapper",
@@ -58,6 +59,12 @@ backward_id = torch._C._current_graph_task_id
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 _unsafe_view = torch.ops.aten._unsafe_view.default._op
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python round it, which serves `setup_context` and torch.func's transforms."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def is_batched_or_dual(tensor: torch.Tensor) -> bool:
