@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from thunder_amp._autograd.absent import for_gradients
 from thunder_amp._autograd.pieces import Piece
 from thunder_amp._compiling import compiling
+from thunder_amp._interrupts import interrupts_held
 from thunder_amp._ir import Handle, Trace, Value
 
 Present = tuple[bool, ...]  # for each value that a piece receives, whether it exists
@@ -36,7 +37,7 @@ class Runner:
 
     def finished(self, present: Present) -> tuple[Steps, Callable[..., Any]]:
         if present not in self._finished:
-            with compiling("preparing the backward"):
+            with compiling("preparing the backward"), interrupts_held():
                 piece = self.piece
                 absent = [name for name, flag in zip(piece.received, present, strict=True) if not flag]
                 pruned = for_gradients(piece.trace, piece.gradients, absent)
