@@ -10,6 +10,7 @@ from thunder.core.trace import from_trace
 from thunder.core.transforms import grad
 from thunder.dev_utils.debug_transform import debug_execution_trace
 from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
+from thunder.distributed import ddp, fsdp
 from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.recipes import BaseRecipe
 from torch import nn
@@ -143,6 +144,24 @@ class ReadsThePrologue(thunder.Transform):
         return prologue, computation, epilogue
 
 
+class NegatesWhenFinished(thunder.Transform):
+    def transform_trace_post_optimization(self, trace, **kwargs):
+        negate, copy = thunder.pytorch_executor.opmap["neg"].bind, from_trace(trace)
+        copy.bound_symbols = [
+            negate(*x.args, output=x.output) if x.sym.name == "sin" else x for x in trace.bound_symbols
+        ]
+        return copy
+
+
+def with_default_executor(jit):
+    executor = negating_executor()
+    thunder.extend.add_default_executor(executor)
+    try:
+        return jit(lambda x: x.sin())
+    finally:
+        thunder.extend.remove_default_executor(executor)
+
+
 def only_result(fn):
     return lambda x: fn(x)[0]
 
@@ -152,6 +171,8 @@ NEEDING_STOCK = {
     "Thunder's symbol neg": lambda jit: jit(Negated()),
     "executor 'negating'": lambda jit: jit(lambda x: x.sin(), executors=[negating_executor()]),
     "The executor 'negating'": lambda jit: thunderfx(lambda x: x.sin(), executors=[negating_executor()]),
+    "'negating' claims": with_default_executor,
+    "NegatesWhenFinished": lambda jit: jit(lambda x: (x * 1).sin(), transforms=[NegatesWhenFinished()]),
     "NegatesInstead": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesInstead()]),
     "NegatesByName": lambda jit: jit(lambda x: x.sin(), transforms=[NegatesByName(prims.neg.bind)]),
     "ReadsThePrologue fails": lambda jit: jit(lambda x: -x, transforms=[ReadsThePrologue()]),
@@ -170,6 +191,28 @@ def test_what_needs_thunders_symbols_goes_to_stock_thunder(cause):
                 assert_same(compiled(x), -x)
     (message,) = [str(warning.message) for warning in seen if "stock Thunder" in str(warning.message)]
     assert cause in message
+
+
+@pytest.fixture
+def process_group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+# Its tensor parallelism comes the same way, but needs a GPU.
+DISTRIBUTING = {"DDPTransform": ddp, "FSDPTransform": lambda model: fsdp(model=model, device=torch.device("cpu"))}
+
+
+@pytest.mark.parametrize("cause", DISTRIBUTING)
+def test_thunders_distributed_functions_take_what_jit_returns(cause, process_group):
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 4)
+    want, distributed = model(x), DISTRIBUTING[cause](thunder.jit(model))
+    assert_same(distributed(x), want)
+    with pytest.warns(UserWarning, match=f"stock Thunder.*{cause}"), torch.autocast("cpu"):
+        distributed(x)
+    with pytest.raises(thunder_amp.UnsupportedError, match=cause):
+        DISTRIBUTING[cause](thunder.jit(nn.Sequential(nn.Linear(4, 4)), policy={"0": "fp32"}))
 
 
 def by_a_late_import(line):

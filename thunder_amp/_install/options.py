@@ -20,7 +20,8 @@ def need_for_stock(options: Mapping[str, Any]) -> str | None:
     if any(name in options for name in OUR_OPTIONS):
         return None  # it was written for us, and gets our clear errors
     options = for_us(options)
-    for executor in _listed(options.get("executors")):
+    executors = thunder.get_default_executors() if options.get("executors") is None else _listed(options["executors"])
+    for executor in (*executors, *thunder.get_always_executors()):
         if not is_known(executor):
             return f"The executor {getattr(executor, 'name', executor)!r} claims Thunder's own symbols."
     for transform in _listed(options.get("transforms")):

@@ -1,4 +1,4 @@
-"""Where `thunder.jit`, `thunder.compile` and `ThunderCompiler` lead."""
+"""Where `thunder.jit`, `thunder.compile`, `ThunderCompiler` and `thunder.distributed` lead."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ import torch
 
 from thunder_amp._dynamo import CompiledGraph
 from thunder_amp._install.options import for_us, need_for_stock
-from thunder_amp._install.stock import compile_on_stock, with_notice, with_stock_in_reserve
+from thunder_amp._install.stock import as_thunder_module, compile_on_stock, with_notice, with_stock_in_reserve
 from thunder_amp._jit.api import jit
 from thunder_amp._jit.options import DEFAULT_TRANSFORM
+from thunder_amp._jit.twin import CompiledModule
 from thunder_amp._patches import entry
 from thunder_amp._transforms.autocast import AutocastTransform
 
@@ -24,6 +25,7 @@ def install() -> None:
     """
     global _installed
     entry.route_compile(_compile)
+    entry.route_distributing(_distribute)
     entry.route_graphs(_compile_graph)
     _installed = True
 
@@ -60,6 +62,15 @@ def _compile(stock: Callable[..., Any], fn: Any, recipe: Any = "auto", plugins: 
     if _installed and not plugins and (recipe in ("auto", "base", "hf-transformers") or is_for_transformers):
         return _jit(fn)
     return stock(fn, recipe, plugins)
+
+
+def _distribute(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`stock` adds a transform to the ThunderModule, and that comes back through `thunder.jit`."""
+
+    def for_thunder(value: Any) -> Any:
+        return as_thunder_module(value) if _installed and isinstance(value, CompiledModule) else value
+
+    return stock(*map(for_thunder, args), **{name: for_thunder(value) for name, value in kwargs.items()})
 
 
 def _compile_graph(stock: Callable[..., Any], backend: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

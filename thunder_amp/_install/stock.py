@@ -11,6 +11,7 @@ from thunder.core.transform_common import Transform
 from thunder_amp._errors import ThunderOnlyError, summary
 from thunder_amp._install.options import for_stock
 from thunder_amp._install.transforms import raised_by
+from thunder_amp._jit.twin import CompiledModule, original_of
 from thunder_amp._patches.entry import stock_jit
 from thunder_amp._torch.dispatch import is_any_autocast_enabled
 
@@ -44,6 +45,12 @@ def compile_on_stock(fn: Any, options: Mapping[str, Any], why: str) -> Any:
     if isinstance(fn, torch.fx.GraphModule):
         _ = fn.code  # a part of thunderfx's graph writes its code when first asked, which Thunder cannot interpret
     return stock_jit(fn, **options)
+
+
+def as_thunder_module(twin: CompiledModule) -> Any:
+    """It keeps the options that are ours, so that a transform which cannot go with them is an error."""
+    given = twin._twin_forward.given
+    return stock_jit(original_of(twin), **{**given, **for_stock(given)})
 
 
 def with_stock_in_reserve(ours: Any, fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:

@@ -19,7 +19,9 @@ from thunder_amp._transforms.autocast import AutocastTransform
 # Those of Thunder's symbols that our traces hold too, and those that transforms name only to pass them over.
 _SHARED = ("CONVERT_ELEMENT_TYPE", "RETURN", "DEL", "COMMENT", "UNPACK_TRIVIAL", "UNPACK_SEQUENCE")
 _SHARED_IDS = frozenset(prims.PrimIDs[name] for name in _SHARED)
-_TORCH_IDS = frozenset(x.id for x in vars(thunder.torch).values() if isinstance(x, Symbol) and "." in str(x.id))
+_TORCH_SYMBOLS = [x for x in vars(thunder.torch).values() if isinstance(x, Symbol)]
+_TORCH_IDS = frozenset(x.id for x in _TORCH_SYMBOLS if "." in str(x.id))
+_TORCH_NAMES = frozenset(x.name for x in _TORCH_SYMBOLS)
 
 
 def prunes_the_prologue(transform: Any) -> bool:
@@ -42,7 +44,10 @@ def needs_thunders_symbols(transform: Any) -> bool:
     if any(map(_is_thunders, classes)):
         return True
     members = [x for owner in (transform, *classes) for x in vars(owner).values()]
-    return any(map(_is_only_thunders, _reached(members, {x.__module__ for x in classes}, {})))
+    # In a finished trace "linear" has become ATen's "addmm", and "add" lies inside a region.
+    is_late = kind.transform_trace_post_optimization is not Transform.transform_trace_post_optimization
+    names = _TORCH_IDS | _TORCH_NAMES if is_late else _TORCH_IDS
+    return any(_is_only_thunders(x, names) for x in _reached(members, {x.__module__ for x in classes}, {}))
 
 
 def raised_by(transforms: Sequence[Any], error: BaseException) -> Any:
@@ -56,12 +61,12 @@ def _is_thunders(kind: type) -> bool:
     return kind.__module__.startswith("thunder.") and not kind.__module__.startswith("thunder.tests.")
 
 
-def _is_only_thunders(value: Any) -> bool:
+def _is_only_thunders(value: Any, names: frozenset[str]) -> bool:
     if isinstance(value, Symbol):
         return value.id not in _SHARED_IDS and getattr(value.module, "__name__", "").startswith("thunder.")
     if isinstance(value, prims.PrimIDs):
         return value not in _SHARED_IDS
-    return isinstance(value, str) and value in _TORCH_IDS
+    return isinstance(value, str) and value in names
 
 
 def _reached(values: Any, modules: set[str], seen: dict[int, Any]) -> Iterator[Any]:

@@ -19,26 +19,35 @@ def _copy(function: Any) -> Any:
 stock_jit = _copy(thunder.jit)
 
 
-# These run with Thunder's globals. Code is swapped, not names, so an earlier `from thunder import jit` follows too.
-def _routed_jit(fn: Any, /, **options: Any) -> Any:
-    return globals()["_thunder_amp_jit"](fn, **options)
+def _routed(*args: Any, _router: Callable[..., Any], **kwargs: Any) -> Any:
+    return _router(*args, **kwargs)
 
 
-def _routed_compile(fn: Any, recipe: Any, plugins: Any) -> Any:
-    return globals()["_thunder_amp_compile"](fn, recipe, plugins)
+def _route(function: Any, router: Callable[..., Any]) -> None:
+    """Code is swapped, not names, so an earlier `from thunder import jit` follows too."""
+    stock = function.__wrapped__ = _copy(function)
+    function.__code__, function.__defaults__ = _routed.__code__, None
+    function.__kwdefaults__ = {"_router": functools.partial(router, stock)}
 
 
 def route_jit(router: Callable[..., Any]) -> None:
     """Send every call of `thunder.jit` to `router`, which may pass it on to `stock_jit`."""
-    thunder._thunder_amp_jit = router
-    thunder.jit.__code__, thunder.jit.__wrapped__ = _routed_jit.__code__, stock_jit
+    _route(thunder.jit, lambda _, /, *args, **options: router(*args, **options))
 
 
 @functools.cache
 def route_compile(router: Callable[..., Any]) -> None:
     """Send every call of `thunder.compile` to `router`, with the stock function as its first argument."""
-    thunder._thunder_amp_compile = functools.partial(router, _copy(thunder.compile))
-    thunder.compile.__code__ = _routed_compile.__code__
+    _route(thunder.compile, router)
+
+
+@functools.cache
+def route_distributing(router: Callable[..., Any]) -> None:
+    """Likewise for the functions that spread a compiled module over processes. They insist on a ThunderModule."""
+    from thunder.distributed import column_parallel, ddp, fsdp, row_parallel
+
+    for function in (ddp, fsdp, column_parallel, row_parallel):
+        _route(function, router)
 
 
 @functools.cache
