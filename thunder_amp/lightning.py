@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -11,11 +12,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_amp._jit.function import compiler_of
-from thunder_amp._jit.module import compile_in_place, outermost
+from thunder_amp._jit.module import compile_in_place, is_compiled_in_place, outermost
 from thunder_amp._jit.options import checked
+from thunder_amp._torch.dynamo import eval_frame
 from thunder_amp._trainers import follow_regions, switch_cache
 
 __all__ = ["ThunderAMP"]
+
+_NO_FORWARD = torch.nn.Module.forward
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -37,8 +41,9 @@ class ThunderAMP(_Callback):
     """Compiles submodules of the LightningModule in place. The Trainer's `precision` turns mixed precision on.
 
     `modules` are paths or globs, such as `"encoder"` or `"encoder.layers.*"`; by default, each child that has
-    parameters. A container such as a ModuleList stands for its members. They use the weight cache unless
-    `cache_enabled` is false, whatever the Trainer's own region says. `options` are those of `thunder_amp.jit`.
+    parameters, unless it is a metric or another compiler has it. A container such as a ModuleList stands for its
+    members. They use the weight cache unless `cache_enabled` is false, whatever the Trainer's own region says.
+    `options` are those of `thunder_amp.jit`.
     """
 
     def __init__(
@@ -58,14 +63,14 @@ class ThunderAMP(_Callback):
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{self.modules}"
 
-    # Not in `setup`: `configure_model` comes after that, and may only then make the modules, or shard them.
+    # As late as can be: `configure_model` may make or shard the modules, and the model's summary counts their ops.
     def _compile(self, trainer: Any, pl_module: torch.nn.Module) -> None:
         for twin in compile_in_place(pl_module, self._paths(pl_module), self.options):
             switch_cache(twin, self.cache_enabled)
         if trainer is not None:
             follow_regions(trainer.precision_plugin)
 
-    on_fit_start = on_test_start = on_predict_start = _compile
+    on_sanity_check_start = on_train_start = on_test_start = on_predict_start = _compile
 
     def on_validation_start(self, trainer: Any, pl_module: torch.nn.Module) -> None:
         if trainer.state.fn != "fit":
@@ -84,7 +89,7 @@ class ThunderAMP(_Callback):
     def _paths(self, root: torch.nn.Module) -> list[str]:
         modules = {path: module for path, module in root.named_modules(remove_duplicate=False) if path}
         if self.modules is None:
-            paths = [path for path in _callable_parts(root, "") if list(modules[path].parameters())]
+            paths = [path for path in _callable_parts(root, "") if _is_chosen_by_default(modules[path])]
             if not paths:
                 raise ValueError(f"ThunderAMP: {type(root).__name__} has no submodule with parameters to compile.")
             return paths
@@ -105,7 +110,14 @@ def _is_list(value: Any) -> bool:
 
 
 def _has_forward(module: torch.nn.Module) -> bool:
-    return module.__class__.forward is not torch.nn.Module.forward
+    return "forward" in vars(module) or inspect.getattr_static(module.__class__, "forward") is not _NO_FORWARD
+
+
+def _is_chosen_by_default(module: torch.nn.Module) -> bool:
+    """A metric may hold a network, but its forward is bookkeeping."""
+    is_metric = any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
+    is_taken = isinstance(module, (torch.jit.ScriptModule, eval_frame.OptimizedModule)) or is_compiled_in_place(module)
+    return bool(list(module.parameters())) and not (is_metric or is_taken)
 
 
 def _callable_parts(module: torch.nn.Module, prefix: str) -> Iterator[str]:

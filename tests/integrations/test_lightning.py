@@ -7,9 +7,11 @@ import hydra
 import pytest
 import thunder
 import torch
+import torchmetrics
 from omegaconf import OmegaConf
 from torch import nn
 
+import thunder_amp
 from tests.cache.support import WeightCasts
 from tests.helpers import assert_same
 from thunder_amp.lightning import ThunderAMP
@@ -189,8 +191,30 @@ def test_a_stage_needs_no_fit_before_it(pl, stage):
 )
 def test_which_modules_are_compiled(pl, modules, paths):
     model = make_model(pl)
-    callback(modules).on_fit_start(None, model)
+    callback(modules).on_train_start(None, model)
     assert compiled_paths(model) == paths
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_default_leaves_metrics_and_what_other_compilers_have(pl):
+    model = make_model(pl)
+    model.scripted, model.wrapped = torch.jit.script(nn.Linear(2, 2)), torch.compile(nn.Linear(2, 2))
+    model.heads[0].compile()
+    model.metric = torchmetrics.MeanMetric()
+    model.metric.network = nn.Linear(2, 2)
+    callback().on_train_start(None, model)
+    assert compiled_paths(model) == ["encoder", "heads.1"]
+    with pytest.raises(thunder_amp.UnsupportedError, match="TorchScript"):
+        callback("scripted").on_train_start(None, model)
+
+
+@pytest.mark.filterwarnings("error::thunder_amp.FallbackWarning", "ignore::DeprecationWarning")
+def test_the_summary_before_training_and_torchscript_after_it(pl):
+    model, x = make_model(pl), torch.randn(2, 4)
+    model.example_input_array = ((x,),)
+    make_trainer(pl, [callback()], max_epochs=1, enable_model_summary=True).fit(model, batches(), batches())
+    assert thunder.compile_stats(model.encoder).calls == len(model.seen)
+    assert_same(torch.jit.script(nn.Sequential(model.encoder).eval())(x), model.encoder(x))
 
 
 def test_modules_made_in_configure_model_are_found(pl):

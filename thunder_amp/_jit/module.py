@@ -35,6 +35,10 @@ class _Copyable(CompiledModule):
         arguments = self._twin_original, self._twin_forward.given
         return compile_module, arguments, self._twin_override, None, None, _set_forward
 
+    def __prepare_scriptable__(self) -> Any:
+        """`torch.jit.script` reads the original's source, and puts the original in this one's place in its parent."""
+        return self._twin_original
+
     def __copy__(self) -> Any:
         return compile_module(copy.copy(self._twin_original), self._twin_forward.given)
 
@@ -120,9 +124,15 @@ def outermost(paths: Sequence[str]) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not any(path.startswith(f"{other}.") for other in paths)]
 
 
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None and not is_detour(module._compiled_call_impl)
+
+
 def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.nn.Module:
     module = original_of(module)
-    if module._compiled_call_impl is not None and not is_detour(module._compiled_call_impl):
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError("A TorchScript module has no Python to trace. Compile the module that it was made of.")
+    if is_compiled_in_place(module):
         raise UnsupportedError(f"This {type(module).__name__} is already compiled in place by its compile() method.")
     return make_twin(_Copyable, module, _ModuleForward(module, given))
 
