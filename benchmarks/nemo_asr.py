@@ -5,8 +5,9 @@
 It needs nemo-toolkit[asr] 3.0.0. The encoder and the decoder are compiled, as ThunderAMP() does. A step is the
 preprocessor, the forward, the loss, the backward and AdamW. The contenders take turns on each batch, in one run.
 
-Inductor in torch 2.13 fails on the whole encoder once the length changes, so torch.compile gets it layer by layer.
-`--peers compile_layers compile_whole` tries both.
+In torch 2.13 Inductor fails on the whole encoder once the length changes, and compiles a convolution's backward anew
+for each length. So torch.compile gets the layers one by one, without their convolutions.
+`--peers compile_whole` gives it all.
 """
 
 import argparse
@@ -29,8 +30,11 @@ Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def compile_layers(module: Any) -> Any:
-    for part in (module.pre_encode, *module.layers) if hasattr(module, "layers") else (module,):
-        part.compile()
+    for layer in getattr(module, "layers", ()):
+        for part in layer.modules():
+            if isinstance(part, torch.nn.Conv1d):
+                part.forward = torch.compiler.disable(part.forward)  # type: ignore[method-assign]
+        layer.compile()
     return module
 
 
