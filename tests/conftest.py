@@ -6,6 +6,14 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::thunder_amp.FallbackWarning")
 
 
+@pytest.fixture(autouse=True)
+def own_traces():
+    """No test uses the trace of a module that an earlier one has left alive."""
+    from thunder_amp._jit import sharing
+
+    sharing._offers.clear()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def verified_passes():
     """Each pass of each compilation has its result verified."""

@@ -10,7 +10,7 @@ from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import FunctionStep, HookStep, Link, OpStep
 from thunder_amp._capture.session import capture
 from thunder_amp._capture.tensors.checkpoint import RandomState, get_random_state, swap_random_state
-from thunder_amp._capture.tensors.fakes import SizeHistory
+from thunder_amp._capture.tensors.fakes import SizeHistory, without_floats
 from thunder_amp._capture.tensors.opaque import OpaqueCall
 
 __all__ = [
@@ -38,4 +38,5 @@ __all__ = [
     "or_zeros",
     "traced_as",
     "uncompiled",
+    "without_floats",
 ]

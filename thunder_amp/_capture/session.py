@@ -18,6 +18,7 @@ from thunder_amp._capture.python.autograd_api import AutogradApi
 from thunder_amp._capture.python.budget import Abandoned
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
+from thunder_amp._capture.python.floats import Floats
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.lookaside import Lookaside, Lookasides
 from thunder_amp._capture.python.machine import Machine
@@ -98,6 +99,7 @@ class _Session:
         self.recorder = Recorder(self.fakes, self.names, self)
         self.calls = Calls(self.recorder, self, policy, opaque_at)
         self.guards = Guards(self._symbolize, self._guard_state)
+        self._floats = Floats(self.guards, self.names, self.fakes.shape_env, self.fakes.floats)
         self.machine = Machine(self.guards, self, record_history)
         self.builtins = Builtins(self.machine)
         hooks = {torch.utils.hooks.BackwardHook: functools.partial(RecordedHooks, self)}
@@ -123,7 +125,9 @@ class _Session:
                 return lookaside
         return None
 
-    def _symbolize(self, path: str, value: int) -> Any:
+    def _symbolize(self, path: str, value: Any) -> Any:
+        if type(value) is float:
+            return self._floats.new(value) if self.fakes.float_varies(path, value) else value
         if path in self._argument_names:
             return self.fakes.argument_at(path, value)
         return self.fakes.sizes_at(path, (value,))[0]

@@ -9,7 +9,7 @@ import torch
 
 from thunder_amp._fusion.backend import Backend
 from thunder_amp._fusion.fusible import PRODUCTS
-from thunder_amp._ir import Number, Op, Value, map_leaves
+from thunder_amp._ir import FLOAT_PREFIX, Number, Op, Value, map_leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.tracing import FakeTensorMode
@@ -47,6 +47,8 @@ class Selector:
         ]
         if any(number.example is None for number in numbers):
             return None
+        if any(symbol.startswith(FLOAT_PREFIX) for number in numbers for symbol in number.symbols):
+            return None  # torch's own kernel rounds such a number as eager does, whatever its value
         if numbers and op.target in PRODUCTS:  # whether a product is worth fusing depends on its sizes
             return None
         if len({meta.device for meta in metas}) != 1 or not all(meta.strided and meta.numel for meta in metas):

@@ -4,9 +4,10 @@ from thunder_amp._ir.analysis import Storages, eliminate_dead_code
 from thunder_amp._ir.building import Builder, Flow, dense_meta, in_dependency_order, product, replaced
 from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves, out_of_place
 from thunder_amp._ir.trace import Trace
-from thunder_amp._ir.values import SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
+from thunder_amp._ir.values import FLOAT_PREFIX, SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
 
 __all__ = [
+    "FLOAT_PREFIX",
     "SIZE_FUNCTIONS",
     "Builder",
     "CastReason",

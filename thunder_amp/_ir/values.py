@@ -21,6 +21,8 @@ from thunder_amp._torch.tracing import PythonPrinter
 
 # What the code of a Number may call. These take ints as well as SymInts.
 SIZE_FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+# Of the symbols that stand for Python floats.
+FLOAT_PREFIX = "float_"
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Sizes that depend on tensor values have no example; this stands in where only an estimate is needed.

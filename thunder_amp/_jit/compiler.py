@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from thunder.core.options import CACHE_OPTIONS
 
-from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture
+from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture, without_floats
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
 from thunder_amp._fusion.backend import portable
 from thunder_amp._interrupts import interrupts_held
-from thunder_amp._ir import leaves
+from thunder_amp._ir import FLOAT_PREFIX, leaves
+from thunder_amp._jit import sharing
 from thunder_amp._jit.entry import Entry
 from thunder_amp._jit.fallback import Call, Fallback, PartFallback
 from thunder_amp._jit.options import Options
@@ -71,17 +72,18 @@ class Compiler:
         family: list["Compiler"] | None = None,
         make_fallback: Callable[[Stats], PartFallback] | None = None,
     ) -> None:
-        """The compilers of one `family` have the same options, and use each other's traces where the guards allow."""
+        """The compilers of one `family` are those of like parts of a function, and know what the others refused."""
         self.options, self.name, self.stats = options, name, Stats()
         self._entries: list[Entry] = []
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
         self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
         self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
         self._symbolic = options.dynamic is not False
+        self._symbolic_floats = True
         self._arguments_vary = options.dynamic is True
         self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
         self._limit: Reason | None = None
-        self._family = family
+        self._family, self._terms = family, sharing.terms_of(options, is_part=family is not None)
         if family is not None:
             family.append(self)
         self._fallback = make_fallback(self.stats) if make_fallback else Fallback(options, name, self.stats, Compiler)
@@ -172,21 +174,22 @@ class Compiler:
         return None, failures
 
     def _borrow(self, now: Modes, call: Call) -> Entry | Reason | None:
-        """What another compiler of the family has found out about such a call."""
+        """What the compiler of another module has found out about such a call."""
+        for entry, sizes in sharing.offered(call.fn, self._terms):
+            if entry.modes == now and entry not in self._entries and entry.call(*call, None) is None:
+                self._entries.append(entry)
+                self._sizes.update(sizes)
+                return entry
         for other in self._family or ():
-            found = None if other is self else other._find(now, call)[0]
-            if isinstance(found, Entry):
-                self._entries.append(found)
-                self._sizes.update(other._sizes)
-            elif found is not None:
-                self._refusals[now, found.key] = other._refusals[now, found.key]
-            if found is not None:
-                return found
+            for key, refusal in list(other._refusals.items()):
+                if refusal.modes == now and refusal.fits(*call):
+                    self._refusals[key] = refusal
+                    return refusal.reason
         return None
 
     def _find_or_compile(self, now: Modes, call: Call) -> Entry | Reason | Failure:
         found, failures = self._find(now, call)
-        if (found := found or self._over_limit(now, failures, call)) is not None:
+        if (found := found or self._borrow(now, call) or self._over_limit(now, failures, call)) is not None:
             return found
         if (stance := compiler_stance()) == "eager_on_recompile":
             return _ASKED_FOR
@@ -234,7 +237,7 @@ class Compiler:
         if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, Graph):
             require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
         try:
-            entry = Entry(captured, self.options, now, torch.is_grad_enabled(), cause)
+            entry = Entry(captured, self.options.detached(), now, torch.is_grad_enabled(), cause)
         except Exception as error:
             if len(self.options.transforms) > 1:  # the user's own may have raised it
                 raise
@@ -245,6 +248,7 @@ class Compiler:
         self.stats.cache_misses += 1
         if self._is_caching:
             self._entries.append(entry)
+            sharing.offer(entry, captured, call.fn, self._terms)
         return entry
 
     def _warm_up(self, call: Call) -> None:
@@ -256,29 +260,40 @@ class Compiler:
                     maker.warm_up()
 
     def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
-        """With symbols for the sizes that vary, if that can be done."""
+        """With symbols for the sizes and the floats that vary, if that can be done."""
+        if not self._symbolic_floats:
+            self._sizes = dict(without_floats(self._sizes))
         have_varied = any(any(flags) for _, flags in self._sizes.values())
         will_vary = self._arguments_vary or any(isinstance(x, Tensor) and marked_dims(x) for x in leaves(call[1:]))
-        if not (self._symbolic and (will_vary or have_varied or any(failure.about_shape for failure in failures))):
-            return self._capture(call, symbolic=False)
-        if isinstance(with_symbols := self._capture(call, symbolic=True), Capture):
-            return with_symbols
-        with_symbols.drop_traceback()
-        if isinstance(fixed := self._capture(call, symbolic=False), Capture):
+        vary_now = any(failure.about_shape or failure.about_float for failure in failures)
+        if not (self._symbolic and (will_vary or have_varied or vary_now)):
+            return self._capture(call, self._sizes, symbolic=False)
+        if isinstance(first := self._capture(call, self._sizes, symbolic=True), Capture):
+            return first
+        first.drop_traceback()
+        if any(step.code.startswith(FLOAT_PREFIX) for step in first.guards):  # it had symbols for floats
+            if isinstance(second := self._capture(call, without_floats(self._sizes), symbolic=True), Capture):
+                self._symbolic_floats = False
+                self._note_fixed("floats", first)
+                return second
+            second.drop_traceback()
+        if isinstance(fixed := self._capture(call, self._sizes, symbolic=False), Capture):
             self._symbolic = False
-            self.stats.recompilations.append(
-                f"sizes are fixed from here on, as symbolic ones failed ({summary(with_symbols.error)})"
-            )
+            self._note_fixed("sizes", first)
         return fixed
 
-    def _capture(self, call: Call, *, symbolic: bool) -> Capture | Failure:
+    def _note_fixed(self, what: str, failure: Failure) -> None:
+        cause = summary(failure.error)
+        self.stats.recompilations.append(f"{what} are fixed from here on, as symbolic ones failed ({cause})")
+
+    def _capture(self, call: Call, history: SizeHistory, *, symbolic: bool) -> Capture | Failure:
         data = self.options.data
         try:
             _tracing.active = True
             return capture(
                 *call,
                 argument_names=_argument_names(call.fn),
-                history=self._sizes,
+                history=history,
                 symbolic=symbolic,
                 arguments_vary=self._arguments_vary,
                 policy=self.options.policy,

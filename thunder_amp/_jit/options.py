@@ -1,9 +1,10 @@
 """The options of `jit`, checked when it is called rather than at the first compilation."""
 
+import copy
 import difflib
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import thunder
@@ -83,6 +84,12 @@ class Options:
         return cls(
             dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, dynamic, background, data
         )
+
+    def detached(self) -> "Options":
+        """Without the function or module, for a trace that may outlive it."""
+        data = copy.copy(self.data)
+        data.fn = None
+        return replace(self, data=data)
 
 
 def _dynamic(given: Mapping[str, Any]) -> bool | None:

@@ -23,8 +23,7 @@ import torch
 
 from thunder_amp._capture.python.arrays import Arrays, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
-from thunder_amp._capture.python.literals import COMPARED, SINGLETONS, is_literal, same
-from thunder_amp._capture.python.symbols import LARGEST_SYMBOL
+from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGLETONS, is_literal, same
 from thunder_amp._ir import Number
 
 MISSING: Any = object()
@@ -58,6 +57,7 @@ class Check:
     about_shape: bool = False
     now: str | None = None  # code, over the guards' variables, for what is there instead
     error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
+    about_float: bool = False  # one that could be a symbol
 
 
 class GuardStep(NamedTuple):
@@ -68,7 +68,7 @@ class GuardStep(NamedTuple):
 
 
 class Guards:
-    def __init__(self, symbolize: Callable[[str, int], Any], guard_state: Callable[[Source], None]) -> None:
+    def __init__(self, symbolize: Callable[[str, Any], Any], guard_state: Callable[[Source], None]) -> None:
         """`guard_state` guards an instance that native code looks into."""
         self.arrays = Arrays()
         self.steps: list[GuardStep] = []
@@ -92,11 +92,13 @@ class Guards:
         self.constants[name] = value
         return name
 
-    def require(self, condition: str, text: str, *, about_shape: bool = False, now: str | None = None) -> None:
+    def require(
+        self, condition: str, text: str, *, about_shape: bool = False, about_float: bool = False, now: str | None = None
+    ) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)
             self.steps.append(GuardStep(condition, True))
-            self.checks.append(Check(text, about_shape, now))
+            self.checks.append(Check(text, about_shape, now, about_float=about_float))
 
     def _assign(self, variable: str, code: str) -> None:
         self.steps.append(GuardStep(f"{variable} = {code}", False))
@@ -131,7 +133,7 @@ class Guards:
     def read(self, code: str, value: Any, path: str, *, pin: bool = False, may_vary: bool = False) -> Any:
         """Guard that `code` gives `value`, or something that the function cannot tell from it.
 
-        Returns the value, or a symbol for an int that `may_vary` and has been seen to.
+        Returns the value, or a symbol for an int or a float that `may_vary` and has been seen to.
         """
         kind = type(value)
         if (
@@ -144,11 +146,16 @@ class Guards:
             self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
             self.bind(Number.of(symbol), code, path)
             return symbol
+        if may_vary and kind is float and (symbol := self._symbolize(path, value)) is not value:
+            self.require(f"type({code}) is float", f"{path} is no longer a float", now=code)
+            self.bind(Number.of(symbol), code, path)
+            return symbol
         if is_literal(value):
             self.require(
                 self._equality(code, value),
                 f"{path} is no longer {value!r:.60}",
                 about_shape=may_vary and kind is int,
+                about_float=may_vary and kind is float,
                 now=code,
             )
         elif issubclass(kind, (type, ModuleType)) or (pin and kind is FunctionType) or _is_builtin(value):

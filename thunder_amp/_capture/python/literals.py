@@ -23,6 +23,7 @@ SINGLETONS = {
     CodeType,
 }
 NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+LARGEST_SYMBOL = 2**46  # a larger int stays a constant
 _VALUE_TYPES = (numbers.Number, str, bytes, datetime.date, datetime.timedelta)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.python import containers, facts, polyfills, symbols, unknown
+from thunder_amp._capture.python import containers, facts, floats, polyfills, symbols, unknown
 from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.budget import Abandoned, Budget
 from thunder_amp._capture.python.effects import Effects
@@ -191,8 +191,8 @@ class Machine:
         if module == "weakref" and isinstance(fn, type) and any(map(_is_callback, args[1:])):
             raise UnsupportedError("The callback of a weak reference would run only while tracing.")
         if within(module, _CALLING_BACK) or origin.name.endswith((".apply_", ".map_", ".map2_")):
-            args = tuple(self.callback(x) if _is_callback(x) else x for x in args)
-            kwargs = {key: self.callback(x) if _is_callback(x) else x for key, x in kwargs.items()}
+            args = tuple(self.callback(x) if _is_callback(x) else floats.fixed(x) for x in args)
+            kwargs = {key: self.callback(x) if _is_callback(x) else floats.fixed(x) for key, x in kwargs.items()}
         iterating = module in _ITERATING and getattr(fn, "__name__", "") != "__get__"  # it binds the very object
         if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
             args = tuple(self.watched(arg) for arg in args)
@@ -290,6 +290,8 @@ class Machine:
                 if (found := self.attributes.of_class(type(obj), method)) is not MISSING:
                     if (result := self.call(found, obj, other)) is not NotImplemented:
                         return result
+        if not any(isinstance(x, (torch.Tensor, *CONTAINERS)) for x in (left, right)):  # an array, say
+            left, right = floats.fixed(left), floats.fixed(right)
         for value in (left, right):
             if not isinstance(value, torch.Tensor):
                 self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete
+from thunder_amp._capture.python import floats
+from thunder_amp._capture.python.literals import LARGEST_SYMBOL, NUMBER_TYPES, concrete
 
-# Kernels compute with 64 bits. An int above the first bound is no symbol, so it can be multiplied by a small constant.
-LARGEST_SYMBOL = 2**46
+# Kernels compute with 64 bits. A symbol can be multiplied by a small constant without a check.
 _LARGEST_FACTOR, _LARGEST_RESULT = 2**16, 2**62
 
 
@@ -21,6 +21,8 @@ def is_symbolic(left: Any, right: Any) -> bool:
 def operate(name: str, left: Any, right: Any) -> Any:
     """A binary operator, named as in the `operator` module. What symbols cannot follow is done on their values."""
     fn = getattr(operator, f"__{name}__")
+    if (exact := floats.apply(fn, left, right)) is not NotImplemented:
+        return exact
     has_float = not {type(left), type(right)}.isdisjoint((float, torch.SymFloat))
     if has_float and name in ("floordiv", "mod") and _has_examples(left, right):  # torch divides first, which rounds
         return fn(concrete(left), concrete(right))

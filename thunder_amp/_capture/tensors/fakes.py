@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import struct
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,14 @@ from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, py
 from thunder_amp._torch.storage import storage_of
 from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource, marked_dims, set_conj, set_neg
 
-# For the path of a tensor or of an int, the sizes that it had when the function was last traced, and which varied.
+# For the path of a tensor or of a number, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
+_FLOAT = "the float "
+
+
+def without_floats(history: SizeHistory) -> SizeHistory:
+    """Under this one, no float becomes a symbol."""
+    return {path: past for path, past in history.items() if not path.startswith(_FLOAT)}
 
 
 @dataclass
@@ -49,6 +56,7 @@ class Fakes:
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
         self.symbols: dict[Hashable, Any] = {}
+        self.floats: list[Number] = []  # the symbols for those, which torch's reasoning about shapes never sees
         self.sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = {}
         self._names, self._history, self._symbolic = names, history, symbolic
 
@@ -134,6 +142,10 @@ class Fakes:
         symbol = self.shape_env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
         return self._keep(path, symbol, value, source)
 
+    def float_varies(self, path: str, value: float) -> bool:
+        bits = struct.unpack("q", struct.pack("d", value))  # which tell 0.0 from -0.0, and find NaN unchanged
+        return self._varied(f"{_FLOAT}{path}", bits)[1][0] and self._symbolic
+
     def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
         """Each stride as the product of the sizes inside it, where it is that."""
         others = self.sizes_at(f"the strides of {path}", real.stride()) if not TensorMeta.of(real).dense else None
@@ -176,7 +188,7 @@ class Fakes:
     def symbol_numbers(self) -> list[Number]:
         """The symbols as they were made, whatever tracing has since learnt about them."""
         nodes = [symbol.node for symbol in self.symbols.values()]
-        return [Number(str(node._expr), (str(node._expr),), node.hint) for node in nodes]
+        return [*(Number(str(node._expr), (str(node._expr),), node.hint) for node in nodes), *self.floats]
 
     def conditions(self) -> str | None:
         """What tracing assumed about the symbols, as code that calls them L['t0'], L['t1'], ..."""

@@ -25,6 +25,7 @@ _READ_FLAGS = {
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"),
     *("index_put", "scatter_add", "scatter_reduce", "index_add"),
 }
+_NUMBERS: dict[type, Callable[[Any], Any]] = {torch.SymInt: int, torch.SymFloat: float}
 
 Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
 
@@ -164,9 +165,7 @@ def record(
     gpus = {x.device for x in fakes if x.is_cuda}
     with plain_tensors(), torch.random.fork_rng(gpus):
         try:
-            constants = [
-                None if isinstance(x, torch.Tensor) else int(x) if isinstance(x, torch.SymInt) else x for x in flat
-            ]
+            constants = [None if isinstance(x, torch.Tensor) else _NUMBERS.get(type(x), lambda x: x)(x) for x in flat]
             samples = [_sample(recorder, x) for x in fakes]
         except GuardOnDataDependentSymNode:
             raise value_dependent from cause

@@ -1,5 +1,6 @@
 """Tensor methods that mean more than their ops: printing, reading values, changing a tensor's identity."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -82,6 +83,19 @@ def _from_numbers(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs)
 
 
+def _are_floats(data: Any) -> bool:
+    """Whether it is a symbolic float, or a flat list of floats with such a one."""
+    kinds = set(map(type, data)) if type(data) in (list, tuple) else {type(data)}
+    return kinds - {float} == {torch.SymFloat}
+
+
+def _from_floats(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Torch would fix each symbol. A cast gives infinity for a number that is too large, as torch.tensor does."""
+    exact = functools.partial(torch.full, (), dtype=torch.float64, device=device)
+    tensor = torch.stack(list(map(exact, data))) if type(data) in (list, tuple) else exact(data)
+    return tensor.to(dtype or torch.get_default_dtype()).requires_grad_(requires_grad)
+
+
 def _example_of_int(value: Any) -> Any:
     return int(value) if type(value) is torch.SymInt and value.node.has_hint() else value
 
@@ -91,6 +105,9 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
         if not 0 < args[1] < 1 and args[0].ndim == 0 and args[0]._version == 0:
             return torch.tensor(args[1] >= 1, device=args[0].device)
+    if fn in (torch.tensor, torch.as_tensor) and len(args) == 1 and _are_floats(args[0]) and "pin_memory" not in kwargs:
+        if kwargs.get("dtype") is None or kwargs["dtype"].is_floating_point:
+            return _from_floats(args[0], **kwargs)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.symbols:
         return _from_numbers(fn, args, kwargs)
     if fn is torch.nn.functional.cross_entropy and len(args) == 2:

@@ -1,12 +1,14 @@
 """Arithmetic, and conversions to numbers and text."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from thunder_amp._capture.python import floats
 from thunder_amp._capture.python.literals import concrete
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
@@ -20,6 +22,16 @@ _CONVERSIONS: dict[Any, str] = {
     operator.index: "__index__",
 }
 _OPERATORS = [*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC)]
+_MATH = [
+    getattr(math, name)
+    for name in """sqrt pow exp expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs
+        copysign hypot radians isnan isinf isfinite""".split()
+]
+
+
+def _on_floats(fn: Callable[..., Any], otherwise: Lookaside, *args: Any, **kwargs: Any) -> Any:
+    result = NotImplemented if kwargs else floats.apply(fn, *args)
+    return otherwise(*args, **kwargs) if result is NotImplemented else result
 
 
 class Scalars:
@@ -27,7 +39,8 @@ class Scalars:
         self._machine, self._guards, self._attributes = machine, machine.guards, machine.attributes
 
     def table(self) -> dict[Any, Lookaside]:
-        return {
+        table: dict[Any, Lookaside] = {
+            **{fn: functools.partial(self._natively, fn) for fn in _MATH},
             min: functools.partial(self._extreme, min, torch.sym_min),
             max: functools.partial(self._extreme, max, torch.sym_max),
             sum: self._sum,
@@ -40,6 +53,10 @@ class Scalars:
             **{fn: functools.partial(self._convert, fn, name) for fn, name in _CONVERSIONS.items()},
             **{getattr(operator, f"__{name}__"): functools.partial(self._machine.operate, name) for name in _OPERATORS},
         }
+        return table | {fn: functools.partial(_on_floats, fn, table[fn]) for fn in (*_MATH, min, max, round, pow)}
+
+    def _natively(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._machine.natively(fn, args, kwargs)
 
     def _extreme(self, fn: Callable[..., Any], symbolic: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) == 2 and not kwargs and {type(arg) for arg in args} - {int} == {torch.SymInt}:
