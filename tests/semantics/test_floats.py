@@ -1,6 +1,7 @@
-"""A float that changes takes two traces, and gives eager's very bits."""
+"""A number that changes takes two traces, and gives eager's very bits."""
 
 import math
+import types
 
 import numpy as np
 import pytest
@@ -56,6 +57,57 @@ def test_a_changing_float(name, dtype):
 
     assert_like_eager(scenario, tolerance=0)
     assert name in FIXED or thunder.cache_misses(made[-1]) == 2
+
+
+def _written(x, t):
+    y = x * 2
+    y[t], y[..., t, 1:] = 0, x[0, 0, 1:]
+    return y
+
+
+PLACES = {
+    "attribute": (lambda t: types.SimpleNamespace(t=t), lambda held: held.t),
+    "dict": (lambda t: {"t": t}, lambda held: held["t"]),
+    "list": (lambda t: [None, t], lambda held: held[1] * held[-1] + held[1]),
+    "tuple": (lambda t: (3, ("a", t)), lambda held: held[0] * held[1][1]),
+}
+
+
+@pytest.mark.parametrize("values", [(0, 1, 2, -3), (900, 2, 1, 0), VALUES[:4]])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_number_inside_something(place, values):
+    hold, read = PLACES[place]
+
+    def fn(x, held):
+        t = read(held)
+        return x * t, torch.tensor([t, 2]), x.new_tensor([t] * 2), torch.as_tensor(t, dtype=torch.bfloat16)
+
+    compiled, x = unfused(fn), torch.randn(3, dtype=torch.float64)
+    for t in values:
+        assert_same(compiled(x, hold(t)), fn(x, hold(t)), 0)
+    assert thunder.cache_misses(compiled) == 2
+
+
+def test_the_rest_of_a_tuple_is_still_guarded():
+    def fn(x, t):
+        return x * t[0], t[1:], type(t)
+
+    compiled, x = unfused(fn), torch.ones(2)
+    for t in ((0.1, 1), (0.2, 1), (0.3, True), (0.3, 1, 1), (3, 1), [0.3, 1], (0.4, 1.0), (0.5, 2), (0.6, 3)):
+        assert repr(compiled(x, t)) == repr(fn(x, t))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, t: x[t], lambda x, t: x[None, 1, ..., t], lambda x, t: x[1:, t, None, t], _written]
+)
+def test_a_changing_index(fn):
+    compiled, x = unfused(fn), torch.randn(5, 5, 5, requires_grad=True)
+    for t in (4, 3, 1, 0, 2, -2):
+        got, want = compiled(x, t), fn(x, t)
+        assert_same((got, gradients(got, x)), (want, gradients(want, x)), 0)
+        assert t < 0 or thunder.cache_misses(compiled) <= 2
+    with pytest.raises(IndexError):
+        compiled(x, 5)
 
 
 def test_special_values_and_other_types():

@@ -92,6 +92,51 @@ def test_each_keeps_its_options(options):
     assert first is fourth is not second is third
 
 
+def test_policies_that_no_guard_sees():
+    def dtypes(models, **options):
+        with torch.autocast("cpu"):
+            return [model(torch.randn(3, 4)).dtype for model in [unfused(x, **options) for x in models]]
+
+    wanted = [torch.bfloat16, torch.float32, torch.bfloat16]
+    inside = [nn.Sequential(unfused(nn.Linear(4, 4), policy={"Linear": dtype})) for dtype in wanted]
+    assert dtypes(inside) == wanted
+
+    class Holder(nn.Module):
+        def __init__(self, is_one):
+            super().__init__()
+            self.used = nn.Linear(4, 4)
+            self.named = self.used if is_one else nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.used(x)
+
+    assert dtypes(map(Holder, (False, True, False)), policy={"named": torch.float32}) == wanted
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: torch.randn(4), lambda own: own),
+        (lambda: torch.randn(4).mul, lambda own: own(2)),
+        (lambda: (lambda scale: lambda: scale)(torch.randn(4)), lambda own: own()),
+        (lambda: torch.Generator().manual_seed(torch.randint(99, ()).item()), lambda own: torch.rand(4, generator=own)),
+        (lambda: torch.randn(4).numpy(), torch.from_numpy),
+    ],
+)
+def test_each_computes_with_its_own_state(make, use):
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * use(self.own)
+
+    def scenario(jit):
+        layers = [Scale(), Scale()]
+        for layer in layers:
+            layer.own = make()
+        return [layer(torch.ones(4)) for layer in [*map(jit, layers)] * 2]
+
+    assert_like_eager(scenario)
+
+
 def test_each_keeps_its_statistics_and_reports():
     first, second = unfused(Layer()), unfused(Layer())
     with torch.autocast("cpu"):

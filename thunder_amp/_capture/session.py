@@ -112,7 +112,6 @@ class _Session:
             Graphs(self.machine, self.torch_api, self.recorder),
         ]
         self.uniform: dict[int, torch.Tensor] = {}
-        self._argument_names: set[str] = set()
         self._risks = Risks()
         self._given: set[int] = set()  # the arguments, by id
         self.assembly = Assembly(self)
@@ -128,9 +127,7 @@ class _Session:
     def _symbolize(self, path: str, value: Any) -> Any:
         if type(value) is float:
             return self._floats.new(value) if self.fakes.float_varies(path, value) else value
-        if path in self._argument_names:
-            return self.fakes.argument_at(path, value)
-        return self.fakes.sizes_at(path, (value,))[0]
+        return self.fakes.int_at(path, value)
 
     def _guard_state(self, source: Source) -> None:
         self.machine.attributes.guard_state(source)
@@ -205,7 +202,6 @@ class _Session:
         same_keywords = f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs"
         guards.require(same_keywords, f"the keyword arguments are no longer {list(kwargs)}", now="list(kwargs)")
         paths = [*names[: len(args)], *(f"args[{index}]" for index in range(len(names), len(args)))]
-        self._argument_names = {*paths, *kwargs}
         args = tuple(guards.read(f"args[{i}]", arg, paths[i], may_vary=True) for i, arg in enumerate(args))
         kwargs = {key: guards.read(f"kwargs[{key!r}]", arg, key, may_vary=True) for key, arg in kwargs.items()}
         if isinstance(owner := getattr(self.fn, "__self__", None), torch.nn.Module):  # a decorator may hide it

@@ -175,7 +175,7 @@ class Compiler:
 
     def _borrow(self, now: Modes, call: Call) -> Entry | Reason | None:
         """What the compiler of another module has found out about such a call."""
-        for entry, sizes in sharing.offered(call.fn, self._terms):
+        for entry, sizes in sharing.offered(call, self.options, self._terms):
             if entry.modes == now and entry not in self._entries and entry.call(*call, None) is None:
                 self._entries.append(entry)
                 self._sizes.update(sizes)
@@ -248,7 +248,7 @@ class Compiler:
         self.stats.cache_misses += 1
         if self._is_caching:
             self._entries.append(entry)
-            sharing.offer(entry, captured, call.fn, self._terms)
+            sharing.offer(entry, captured, call, self.options, self._terms)
         return entry
 
     def _warm_up(self, call: Call) -> None:

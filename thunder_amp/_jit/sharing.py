@@ -13,11 +13,14 @@ import torch
 
 from thunder_amp._capture import Capture, SizeHistory
 from thunder_amp._jit.entry import Entry
+from thunder_amp._jit.fallback import Call
 from thunder_amp._jit.options import Options
+from thunder_amp._paths import ModulePaths
 
 
 class _Offer(NamedTuple):
     terms: Hashable
+    naming: Hashable
     module: weakref.ref[torch.nn.Module]  # that it was compiled for
     entry: weakref.ref[Entry]
     sizes: SizeHistory
@@ -43,18 +46,31 @@ def _module_of(fn: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
-def offer(entry: Entry, capture: Capture, fn: Any, terms: Hashable | None) -> None:
-    if terms is None or (module := _module_of(fn)) is None:
+def _naming(call: Call, options: Options) -> Hashable:
+    """What a policy goes by and no guard checks: the paths of each module, and the policies that some have."""
+    paths = ModulePaths.reached_by(*call)
+    if not (options.policy or paths.policies):
+        return None
+    policies = tuple((path, *policy.items()) for path, policy in paths.policies.items())
+    return tuple(paths.classes.items()), tuple(map(tuple, paths.aliases.values())), policies
+
+
+def offer(entry: Entry, capture: Capture, call: Call, options: Options, terms: Hashable | None) -> None:
+    if terms is None or (module := _module_of(call.fn)) is None:
         return
     own = itertools.chain(module.modules(), module.parameters(), module.buffers())
     if set(map(id, capture.constants.values())).isdisjoint(map(id, own)):  # else it is for this module alone
         alive = [x for x in _offers.get(type(module), ()) if x.entry() is not None]
-        _offers[type(module)] = [*alive, _Offer(terms, weakref.ref(module), weakref.ref(entry), capture.sizes)]
+        new = _Offer(terms, _naming(call, options), weakref.ref(module), weakref.ref(entry), capture.sizes)
+        _offers[type(module)] = [*alive, new]
 
 
-def offered(fn: Any, terms: Hashable | None) -> Iterator[tuple[Entry, SizeHistory]]:
+def offered(call: Call, options: Options, terms: Hashable | None) -> Iterator[tuple[Entry, SizeHistory]]:
     """The newest first. To compile the very same module again is to ask for a new trace."""
-    if terms is not None and (module := _module_of(fn)) is not None:
-        for x in reversed(_offers.get(type(module), ())):
-            if (entry := x.entry()) is not None and x.terms == terms and x.module() is not module:
-                yield entry, x.sizes
+    if terms is None or (module := _module_of(call.fn)) is None:
+        return
+    offers = [x for x in _offers.get(type(module), ()) if x.terms == terms and x.module() is not module]
+    naming = _naming(call, options) if offers else None
+    for x in reversed(offers):
+        if (entry := x.entry()) is not None and x.naming == naming:
+            yield entry, x.sizes

@@ -93,7 +93,7 @@ def _read_one(guards: Guards, source: Source, name: str, key: Any) -> Any:
         return facts.element(guards, source, key)
     if name == "__getitem__" and type(key) in (int, torch.SymInt) and isinstance(container, _SEQUENCES):
         length = base_container(container).__len__(container)
-        return facts.element(guards, source, int(key)) if -length <= key < length else MISSING
+        return facts.element(guards, source, int(key), may_vary=True) if -length <= key < length else MISSING
     if name == "__contains__" and is_literal(key):
         if isinstance(container, (set, frozenset)) or all(
             map(is_literal, base_container(container).__iter__(container))

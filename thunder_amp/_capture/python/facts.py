@@ -25,12 +25,12 @@ def _method_code(guards: Guards, source: Source, name: str, *arguments: str) -> 
     return f"{method}({', '.join((source.variable, *arguments))})"
 
 
-def element(guards: Guards, source: Source, index: int | slice) -> Any:
+def element(guards: Guards, source: Source, index: int | slice, *, may_vary: bool = False) -> Any:
     """`sequence[index]`, which must exist."""
     value = base_container(source.value).__getitem__(source.value, index)
     code, path = _method_code(guards, source, "__getitem__", guards.constant(index)), f"{source.path}[{index}]"
     if type(index) is int:
-        return guards.read(code, value, path)
+        return guards.read(code, value, path, may_vary=may_vary)
     items = list(value)
     guards.contents(guards.alias(f"list({code})", items, path))
     return value

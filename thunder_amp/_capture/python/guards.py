@@ -29,6 +29,7 @@ from thunder_amp._ir import Number
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_LONGEST_TUPLE_OF_SYMBOLS = 8
 # Any C function may call these.
 _AS_NUMBER = ("__index__", "__float__", "__round__", "__add__", "__radd__", "__array__")
 
@@ -133,31 +134,15 @@ class Guards:
     def read(self, code: str, value: Any, path: str, *, pin: bool = False, may_vary: bool = False) -> Any:
         """Guard that `code` gives `value`, or something that the function cannot tell from it.
 
-        Returns the value, or a symbol for an int or a float that `may_vary` and has been seen to.
+        Returns the value, or a symbol for an int or a float that `may_vary` and has been seen to, also in a tuple.
         """
         kind = type(value)
-        if (
-            may_vary
-            and kind is int
-            and value <= LARGEST_SYMBOL
-            and type(symbol := self._symbolize(path, value)) is not int
-        ):
-            self.require(f"type({code}) is int", f"{path} is no longer an int", now=code)
-            self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
-            self.bind(Number.of(symbol), code, path)
-            return symbol
-        if may_vary and kind is float and (symbol := self._symbolize(path, value)) is not value:
-            self.require(f"type({code}) is float", f"{path} is no longer a float", now=code)
-            self.bind(Number.of(symbol), code, path)
-            return symbol
         if is_literal(value):
-            self.require(
-                self._equality(code, value),
-                f"{path} is no longer {value!r:.60}",
-                about_shape=may_vary and kind is int,
-                about_float=may_vary and kind is float,
-                now=code,
-            )
+            numbers = _numbers_in(value, path) if may_vary else {}
+            symbols = {place: self._symbolize(place, number) for place, number in numbers.items()}
+            if any(symbols[place] is not number for place, number in numbers.items()):
+                return self._read_symbols(code, value, path, symbols)
+            self._require_equal(code, value, path, set(map(type, numbers.values())))
         elif issubclass(kind, (type, ModuleType)) or (pin and kind is FunctionType) or _is_builtin(value):
             self.require(f"{code} is {self.constant(value)}", f"{path} was replaced")
             self.adopt(value, path).pinned = True
@@ -171,6 +156,26 @@ class Guards:
         else:
             self._read_object(code, value, path)
         return value
+
+    def _require_equal(self, code: str, value: Any, path: str, may_vary: set[type]) -> None:
+        text, condition = f"{path} is no longer {value!r:.60}", self._equality(code, value)
+        self.require(condition, text, about_shape=int in may_vary, about_float=float in may_vary, now=code)
+
+    def _read_symbols(self, code: str, value: Any, path: str, symbols: dict[str, Any]) -> Any:
+        """`value`, with the symbols in their places."""
+        kind, symbol = type(value), symbols.get(path, value)
+        if kind is not tuple and symbol is value:
+            self._require_equal(code, value, path, {kind} if path in symbols else set())
+            return value
+        text = f"{path} is no longer {'an' if kind is int else 'a'} {kind.__name__}"
+        self.require(f"type({code}) is {kind.__name__}", text, now=code)
+        if kind is tuple:
+            self.require(f"len({code}) == {len(value)}", f"len({path}) is no longer {len(value)}", now=f"len({code})")
+            return tuple(self._read_symbols(f"{code}[{i}]", x, f"{path}[{i}]", symbols) for i, x in enumerate(value))
+        if kind is int:
+            self.require(f"{code} <= {LARGEST_SYMBOL}", f"{path} is too large for a symbol", about_shape=True)
+        self.bind(Number.of(symbol), code, path)
+        return symbol
 
     def _read_object(self, code: str, value: Any, path: str) -> None:
         is_new = self.source(value) is None
@@ -362,6 +367,14 @@ class Guards:
             self.require(
                 f"len({{{identities}}}) == {len(self._distinct)}", "objects that were distinct are now the same"
             )
+
+
+def _numbers_in(literal: Any, path: str) -> dict[str, int | float]:
+    """Those that could be symbols, by their paths."""
+    kind = type(literal)
+    if kind is tuple and len(literal) <= _LONGEST_TUPLE_OF_SYMBOLS:
+        return {place: x for i, item in enumerate(literal) for place, x in _numbers_in(item, f"{path}[{i}]").items()}
+    return {path: literal} if kind is float or (kind is int and literal <= LARGEST_SYMBOL) else {}
 
 
 def _item_path(source: Source, key: Any) -> str:

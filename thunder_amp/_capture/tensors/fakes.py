@@ -76,6 +76,10 @@ class Fakes:
         return python_dispatcher() if self.symbols else contextlib.nullcontext()
 
     @property
+    def has_any_symbol(self) -> bool:
+        return bool(self.symbols or self.floats)
+
+    @property
     def have_values(self) -> bool:
         """Whether the caller's own tensors are real, and not fake or meta ones in their turn."""
         with no_function_modes():
@@ -133,14 +137,14 @@ class Fakes:
                 result[dim] = self._symbol((path, dim) if dim in marked else (before[dim], size), size)
         return result
 
-    def argument_at(self, path: str, value: int) -> Any:
-        """An int that is an argument. Unlike a size's symbol, its own stands for 0, 1 and negative numbers too."""
+    def int_at(self, path: str, value: int) -> Any:
+        """The int, or a symbol if it varies. Unlike a size's, that stands for 0, 1 and negative numbers too."""
         (varied,) = self._varied(path, (value,))[1]
         if not (self._symbolic and (varied or self._is_expected_to_vary(path))):
             return value
         source = LocalSource(f"size{len(self.symbols)}")
         symbol = self.shape_env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
-        return self._keep(path, symbol, value, source)
+        return self._keep(len(self.symbols), symbol, value, source)
 
     def float_varies(self, path: str, value: float) -> bool:
         bits = struct.unpack("q", struct.pack("d", value))  # which tell 0.0 from -0.0, and find NaN unchanged

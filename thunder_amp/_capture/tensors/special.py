@@ -1,16 +1,14 @@
 """Tensor methods that mean more than their ops: printing, reading values, changing a tensor's identity."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.tensors import hooks, losses
+from thunder_amp._capture.tensors import hooks, losses, numbers
 from thunder_amp._capture.tensors.host import Host, refusal
 from thunder_amp._errors import UnsupportedError, unguardable, value_needed
-from thunder_amp._ir import map_leaves
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.autograd import is_functorch_wrapper
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
@@ -74,42 +72,15 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
     return is_projection and bool(args) and args[0].ndim > 2 and not args[0].is_contiguous()
 
 
-def _from_numbers(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Torch would fix each symbol, and keep only 32 bits of it."""
-    if len(args) == 1 and type(args[0]) is torch.SymInt:
-        number: Any = args[0]
-        return torch.full((), number, **{**kwargs, "dtype": kwargs.get("dtype") or torch.int64})
-    args, kwargs = map_leaves(_example_of_int, (args, kwargs))
-    return fn(*args, **kwargs)
-
-
-def _are_floats(data: Any) -> bool:
-    """Whether it is a symbolic float, or a flat list of floats with such a one."""
-    kinds = set(map(type, data)) if type(data) in (list, tuple) else {type(data)}
-    return kinds - {float} == {torch.SymFloat}
-
-
-def _from_floats(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Torch would fix each symbol. A cast gives infinity for a number that is too large, as torch.tensor does."""
-    exact = functools.partial(torch.full, (), dtype=torch.float64, device=device)
-    tensor = torch.stack(list(map(exact, data))) if type(data) in (list, tuple) else exact(data)
-    return tensor.to(dtype or torch.get_default_dtype()).requires_grad_(requires_grad)
-
-
-def _example_of_int(value: Any) -> Any:
-    return int(value) if type(value) is torch.SymInt and value.node.has_hint() else value
-
-
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
         if not 0 < args[1] < 1 and args[0].ndim == 0 and args[0]._version == 0:
             return torch.tensor(args[1] >= 1, device=args[0].device)
-    if fn in (torch.tensor, torch.as_tensor) and len(args) == 1 and _are_floats(args[0]) and "pin_memory" not in kwargs:
-        if kwargs.get("dtype") is None or kwargs["dtype"].is_floating_point:
-            return _from_floats(args[0], **kwargs)
-    if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.symbols:
-        return _from_numbers(fn, args, kwargs)
+    if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.has_any_symbol:
+        return numbers.make_tensor(fn, args, kwargs)
+    if fn in (Tensor.__getitem__, Tensor.__setitem__) and host.recorder.fakes.symbols:
+        args = (*numbers.select_first(*args[:2]), *args[2:])
     if fn is torch.nn.functional.cross_entropy and len(args) == 2:
         fn = losses.cross_entropy
     if fn is torch.stft and host.recorder.fakes.symbols and _all_float32(*args, *kwargs.values()):
