@@ -266,6 +266,25 @@ def test_state_changed_between_calls(make):
     assert_like_eager(scenario)
 
 
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_parameter_that_changes_its_form_between_calls(grad):
+    def scenario(jit):
+        weight, seen = nn.Parameter(torch.randn(3, 3)), []
+        made.append(jit(lambda: (weight.clone(), weight.requires_grad, weight.stride())))
+        changes = (torch.Tensor.detach, torch.Tensor.t, torch.Tensor.double, lambda x: x[:2])
+        with torch.set_grad_enabled(grad):
+            for change in changes:
+                weight.data = change(weight.data)
+                seen += [made[-1](), made[-1]()]
+            weight.requires_grad_(False)
+            return seen, made[-1]()
+
+    made = []
+    assert_like_eager(scenario)
+    reasons = thunder_amp.explain(made[-1]).recompilations
+    assert [reason.split(" of ")[0] for reason in reasons] == ["the stride", "the dtype", "the shape", "requires_grad"]
+
+
 def test_what_was_not_read_or_is_equal_needs_no_new_trace():
     fn = unfused(lambda x, settings, act, log: log.append(1) or act(x * settings.scale))
     log = []

@@ -114,7 +114,7 @@ class Entry:
         index = next(index for index, check in enumerate(self._checks) if check is failed)
         lines = itertools.takewhile(lambda line: not line.endswith(f"failed[{index}]"), self._guards)
         variables = {**SYMPY_INTERP, **self._constants, "fn": fn, "args": args, "kwargs": kwargs}
-        exec("\n".join(line for line in lines if not line.startswith("if ")), variables)
+        exec("\n".join(line for line in lines if not line.startswith(("if ", " "))), variables)
         now = eval(failed.now, variables)
         if failed.now.startswith("{"):  # the symbols in a condition
             return f"{failed.text}: {', '.join(f'{name} is {value}' for name, value in now.items())}"

@@ -35,3 +35,13 @@ def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that its arguments have the types, dispatch keys, dtypes, devices, shapes and strides of `tensors`,
     and that the thread's dispatch modes are on or off as they are now. It fails if a tensor occurs twice."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class Likeness:
+    """A `likeness_test` for the tensors that it was last shown. It also covers `requires_grad`."""
+
+    def __init__(self) -> None:
+        self.are_alike: Callable[..., bool] = lambda *tensors: False
+
+    def remember(self, *tensors: torch.Tensor) -> None:
+        self.are_alike = likeness_test(tensors)

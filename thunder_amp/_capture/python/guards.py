@@ -25,6 +25,7 @@ from thunder_amp._capture.python.arrays import Arrays, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
 from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGLETONS, is_literal, same
 from thunder_amp._ir import Number
+from thunder_amp._torch.plain import Likeness
 
 MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -66,6 +67,7 @@ class GuardStep(NamedTuple):
 
     code: str
     is_condition: bool
+    parameter: str | None = None  # the variable, if the condition is on the dtype, the layout or the like of one
 
 
 class Guards:
@@ -74,7 +76,7 @@ class Guards:
         self.arrays = Arrays()
         self.steps: list[GuardStep] = []
         self.checks: list[Check] = []
-        self.constants: dict[str, Any] = {"same": same, "same_array": same_array}
+        self.constants: dict[str, Any] = {"same": same, "same_array": same_array, "parameters": Likeness()}
         self._guard_state = guard_state
         self._symbolize = symbolize
         self._sources: dict[int, Source] = {}
@@ -94,11 +96,18 @@ class Guards:
         return name
 
     def require(
-        self, condition: str, text: str, *, about_shape: bool = False, about_float: bool = False, now: str | None = None
+        self,
+        condition: str,
+        text: str,
+        *,
+        about_shape: bool = False,
+        about_float: bool = False,
+        now: str | None = None,
+        parameter: str | None = None,
     ) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.steps.append(GuardStep(condition, True))
+            self.steps.append(GuardStep(condition, True, parameter))
             self.checks.append(Check(text, about_shape, now, about_float=about_float))
 
     def _assign(self, variable: str, code: str) -> None:
@@ -106,11 +115,17 @@ class Guards:
 
     @property
     def lines(self) -> list[str]:
+        """The conditions on parameters come last, and are skipped while one quick test shows that nothing changed."""
         numbers = itertools.count()
-        return [
-            f"if not ({code}): return failed[{next(numbers)}]" if is_condition else code
-            for code, is_condition in self.steps
-        ]
+        lines: list[str] = []
+        on_parameters: list[str] = []
+        for code, is_condition, parameter in self.steps:
+            line = f"if not ({code}): return failed[{next(numbers)}]" if is_condition else code
+            (on_parameters if parameter else lines).append(line)
+        if variables := ", ".join(dict.fromkeys(step.parameter for step in self.steps if step.parameter)):
+            lines.append(f"if not parameters.are_alike({variables}):")
+            lines += [f"  {line}" for line in (*on_parameters, f"parameters.remember({variables})")]
+        return lines
 
     def source(self, value: Any) -> Source | None:
         return self._sources.get(id(value))

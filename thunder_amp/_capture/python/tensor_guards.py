@@ -18,10 +18,11 @@ def guard_refused(guards: Guards, source: Source) -> None:
 def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
     """Guard what a trace assumes of a tensor that it computes with."""
     real, variable, path = source.value, source.variable, source.path
+    parameter = variable if type(real) is torch.nn.Parameter and meta.strided and not meta.numbers else None
 
     def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
         text, code = f"{name} of {path} is no longer {guards.named(old)}", f"{variable}.{code}"
-        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code)
+        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code, parameter=parameter)
 
     fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
     fact("device", f"== {guards.constant(meta.device)}", "the device", meta.device)
