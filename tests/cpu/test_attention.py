@@ -1,4 +1,4 @@
-"""Attention and its float32 products. Without AVX-512 BF16 these check that torch's kernels stay in place."""
+"""Attention and its float32 products. Without AVX-512 these check that torch's kernels stay in place."""
 
 import pytest
 import thunder
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients
-from thunder_amp._torch.onednn import has_bfloat16_vectors_only
+from thunder_amp._cpu import isa
 
 ONE_ROUNDING = 2**-7
 
@@ -55,7 +55,7 @@ def test_attention(queries, keys, features, key_heads, mask):
     for ours, theirs, exact in zip(grads, eager_grads, run(attend, torch.float64)[1], strict=True):
         assert (ours - exact).norm() <= 1.1 * (theirs - exact).norm() + 1e-5  # float32 noise, where the truth is zero
     text = f"{thunder.last_traces(compiled)[-1]}{thunder.last_backward_traces(compiled)[-1]}"
-    assert ("flash_attention" not in text) == has_bfloat16_vectors_only()
+    assert ("flash_attention" not in text) == isa.HAS_OWN_KERNELS
 
 
 def test_attention_passes_nan_on_and_follows_changing_lengths():
@@ -81,7 +81,7 @@ def test_batches_of_small_float32_products(columns):
         return y, gradients(y, a, b)
 
     assert_like_eager(scenario, partitioned)
-    assert ("small_bmm" in str(thunder.last_backward_traces(made[-1])[-1])) == has_bfloat16_vectors_only()
+    assert ("small_bmm" in str(thunder.last_backward_traces(made[-1])[-1])) == isa.HAS_OWN_KERNELS
 
 
 @pytest.mark.slow

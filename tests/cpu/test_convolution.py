@@ -9,7 +9,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, gradients
-from thunder_amp._cpu import kernels, large_batch
+from thunder_amp._cpu import isa, kernels, large_batch, pixels
 from thunder_amp._torch import onednn
 
 
@@ -69,7 +69,7 @@ def run(made, training, layout, sizes):
 def test_results_gradients_and_strides_are_eagers(training, layout, packed_calls):
     made = []
     assert_like_eager(run(made, training, layout, (12, 12, 14, 16)), partitioned, ROUNDED)
-    assert "pixelwise_convolution" in str(thunder.last_traces(made[-1])[-1])
+    assert "convolution_as_product" in str(thunder.last_traces(made[-1])[-1])
     assert bool(packed_calls) != training
 
 
@@ -148,11 +148,59 @@ def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_relu_that_follow():
         return seen
 
     assert_like_eager(scenario, partitioned, 2**-7)
-    count = str(thunder.last_traces(made[-1])[-1]).count("= pixelwise_convolution_and_norm(")
-    assert count == (3 if onednn.has_bfloat16_vectors_only() else 0)
+    count = str(thunder.last_traces(made[-1])[-1]).count("= convolution_and_norm(")
+    assert count == (3 if isa.HAS_OWN_KERNELS else 0)
 
 
-def test_what_follows_a_product_is_rounded_step_by_step():
+@pytest.mark.parametrize(
+    "batch, inputs, outputs, taps, padding, stride, dilation",
+    [
+        (3, 35, 67, (3, 3), (1, 1), (1, 1), (1, 1)),
+        (9, 3, 70, (7, 7), (3, 3), (2, 2), (1, 1)),
+        (2, 130, 66, (3, 5), (0, 6), (1, 1), (2, 3)),
+        (2, 70, 130, (2, 1), (3, 1), (1, 1), (1, 1)),  # more padding than the filter spans
+        (8, 90, 150, (1, 1), (0, 0), (2, 3), (1, 1)),
+        (1, 4, 5, (3, 2), (4, 1), (1, 1), (1, 2)),  # too small for our kernel
+    ],
+)
+def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, padding, stride, dilation):
+    """Sums of small whole numbers are exact in any order."""
+
+    def whole(*shape):
+        return torch.randint(-3, 4, shape).float()
+
+    def low(image):
+        return image.detach().bfloat16().contiguous(memory_format=torch.channels_last)
+
+    leaves = [x.requires_grad_() for x in (whole(batch, inputs, 19, 23), whole(outputs, inputs, *taps), whole(outputs))]
+    expected = torch.conv2d(*leaves, stride, padding, dilation)
+    grad, geometry = whole(*expected.shape), (padding, stride, dilation, 1)
+    x, weight, bias = low(leaves[0]), *(leaf.detach().bfloat16() for leaf in leaves[1:])
+    assert torch.equal(pixels.convolution_as_product(x, weight, bias, geometry), expected.bfloat16())
+    results = pixels.convolution_backward_as_products(low(grad), x, weight, geometry, [True] * 3)
+    for result, wanted in zip(results, torch.autograd.grad(expected, leaves, grad), strict=True):
+        assert torch.equal(result, wanted.bfloat16())
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+def test_large_filters_are_products_where_we_multiply_in_float32(training):
+    made = []
+
+    def scenario(jit):
+        model, seen = nn.Sequential(nn.Conv2d(32, 48, 3, padding=1), nn.Tanh(), nn.Conv2d(48, 64, 3)), []
+        made.append(jit(model))
+        for size in (20, 20, 21, 5):
+            with torch.set_grad_enabled(training), torch.autocast("cpu"):
+                y = made[-1](torch.randn(2, 32, size, 20))
+            grads = gradients(y, *model.parameters()) if training else []
+            seen.append((y, grads, [x.stride() for x in (y, *grads)]))
+        return seen
+
+    assert_like_eager(scenario, partitioned, 2**-7)
+    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.WIDENS else 0)
+
+
+def test_what_follows_a_product_is_rounded_step_by_step(instructions):
     a, b = torch.randint(-9, 10, (301, 200)).bfloat16(), torch.randint(-9, 10, (200, 75)).bfloat16()
     statistics = torch.randn(75), torch.randn(75), torch.randn(75), torch.rand(75)
     finish = large_batch.Finish(*statistics, 1e-5, 100 * torch.randn(301, 75).bfloat16(), True)

@@ -10,7 +10,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients, regions
-from thunder_amp._cpu import kernels, large_batch, small_batch
+from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._torch import onednn
 from thunder_amp.executors.inductor import _support
 
@@ -90,6 +90,7 @@ def test_reused_weights_are_packed(monkeypatch):
         return linear(x.to(dtype), weight, bias.to(dtype)).bfloat16()
 
     monkeypatch.setattr(kernels, "has_native_products", lambda dtype: True)
+    monkeypatch.setattr(isa, "WIDENS", False)
     monkeypatch.setattr(small_batch, "suits", lambda batch, weight: False)
     monkeypatch.setattr(onednn, "pack_matrix", lambda weight: reorder(weight.to(dtype)))
     monkeypatch.setattr(onednn, "linear", multiply)
@@ -118,7 +119,7 @@ def test_small_batches_take_their_casts_into_the_products(rows, bias):
 
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
     traces = f"{thunder.last_traces(made[-1])[-1]}{thunder.last_backward_traces(made[-1])[-1]}"
-    assert ("casting_linear" in traces and "widened_weight_gradient" in traces) == onednn.has_bfloat16_vectors_only()
+    assert ("casting_linear" in traces and "widened_weight_gradient" in traces) == isa.HAS_OWN_KERNELS
 
 
 @pytest.mark.parametrize("inputs", [250, 251])
@@ -146,7 +147,7 @@ def test_a_tall_transposed_product_in_blocks():
 @pytest.mark.parametrize(
     "rows, inner, columns", [(65, 1001, 145), (1201, 70, 53), (107, 4099, 450), (200, 1, 21000), (1100, 515, 390)]
 )
-def test_large_products_of_factors_that_lie_either_way(rows, inner, columns, threads):
+def test_large_products_of_factors_that_lie_either_way(instructions, rows, inner, columns, threads):
     """Sums of small whole numbers are exact in any order. NaN lies round each factor."""
 
     def factor(height, width, by_columns):
@@ -158,16 +159,27 @@ def test_large_products_of_factors_that_lie_either_way(rows, inner, columns, thr
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        assert large_batch.suits(rows, inner, columns, torch.bfloat16) == onednn.has_bfloat16_vectors_only()
+        assert large_batch.suits(rows, inner, columns, torch.bfloat16) == isa.HAS_OWN_KERNELS
         for a_by_columns, b_by_columns in itertools.product([False, True], repeat=2):
             a, b = factor(rows, inner, a_by_columns), factor(inner, columns, b_by_columns)
             bias, room = factor(1, columns, False)[0], torch.full((rows + 2, columns), 7.0, dtype=torch.bfloat16)
             expected = torch.addmm(bias.float(), a.float(), b.float()).bfloat16()
-            if onednn.has_bfloat16_vectors_only() or rows == 65:  # torch's own loops are very slow
+            if isa.HAS_OWN_KERNELS or rows == 65:  # torch's own loops are very slow
                 assert torch.equal(large_batch.multiply_into(room[1:-1], a, b, bias), expected)
                 assert (room[[0, -1]] == 7).all()
     finally:
         torch.set_num_threads(before)
+
+
+def test_our_product_rounds_ties_to_even_and_keeps_special_values(instructions):
+    """Each result is the sum of two numbers."""
+    first = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    first = first[~(first.abs() < 2**-100)]  # the bfloat16 instructions take subnormal numbers for zero
+    a = torch.stack([first, first / 256], 1)
+    b = torch.stack([torch.ones(64), torch.arange(-32, 32) / 16]).bfloat16()
+    result = large_batch.multiply_into(a.new_empty(len(a), 64), a, b)
+    expected = (a[:, :1].double() * b[0].double() + a[:, 1:].double() * b[1].double()).bfloat16()
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_large_batches_train_with_our_product():
@@ -185,4 +197,4 @@ def test_large_batches_train_with_our_product():
 
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
     count = str(thunder.last_backward_traces(made[-1])[-1]).count("= large_mm(")
-    assert count == (4 if onednn.has_bfloat16_vectors_only() else 0)
+    assert count == (4 if isa.HAS_OWN_KERNELS else 0)

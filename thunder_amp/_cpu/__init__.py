@@ -2,9 +2,10 @@
 
 from thunder_amp._cpu.attention import choose_attention
 from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
-from thunder_amp._cpu.convolution import drop_unread_results, pack_filters, use_channels_last
+from thunder_amp._cpu.convolution import drop_unread_results, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
+from thunder_amp._cpu.filters import arrange_filters
 from thunder_amp._cpu.native import with_quick_rounding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
@@ -23,7 +24,7 @@ PASSES = BackendPasses(
         drop_unread_results,
         normalize_in_products,
     ],
-    after_cache=[arrange_weights, pack_filters, cast_in_products, reserve_buffers],
+    after_cache=[arrange_weights, arrange_filters, cast_in_products, reserve_buffers],
     after_fusion=[choose_products, choose_attention, use_buffers],
     is_slow=takes_long,
 )

@@ -1,4 +1,4 @@
-"""Attention without dropout on a CPU with AVX-512 BF16, where torch's kernel reaches a tenth of the products' speed."""
+"""Attention without dropout on a CPU with AVX-512, where torch's kernel reaches a tenth of the products' speed."""
 
 import ctypes
 import struct
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._cpu import native
+from thunder_amp._cpu import isa, native
 from thunder_amp._ir import Flow, Op, Trace, Value
 from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
@@ -35,7 +35,7 @@ def _declare(library: ctypes.CDLL) -> bool:
     return True
 
 
-_library = native.Library("attention", native.AVX512_BF16, _declare)
+_library = native.Library("attention", isa.FLAGS, _declare)
 
 
 def _can_run(tensors: Sequence[Tensor], mask: Tensor | None) -> bool:
@@ -125,7 +125,7 @@ def _suits(op: Op, q: Value, k: Value, v: Value) -> bool:
 
 def choose_attention(trace: Trace, context: Context) -> Trace:
     """Leaves torch's flash attention to our kernel, where that is the faster."""
-    if not any(op.target in (_FORWARD, _BACKWARD) for op in trace.ops) or not onednn.has_bfloat16_vectors_only():
+    if not any(op.target in (_FORWARD, _BACKWARD) for op in trace.ops) or not isa.HAS_OWN_KERNELS:
         return trace
     flow = Flow(trace)
     changed: dict[Op, Op] = {}

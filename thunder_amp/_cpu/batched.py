@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._cpu import native
+from thunder_amp._cpu import isa, native
 from thunder_amp._ir import Op
-from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
 
 # batched.cpp's `Problem`: five numbers, an address and three strides for each factor, and two addresses.
@@ -17,7 +16,7 @@ _LANES = _SCRATCH_ROWS = 16
 _LEAST_WORK = 1 << 22
 _MOST_ELEMENTS = 1 << 17  # of a right factor, which must stay in a core's own cache
 
-_library = native.Library("batched", native.AVX512_BF16)
+_library = native.Library("batched", isa.FLAGS)
 
 
 def is_batch_of_small_products(op: Op) -> bool:
@@ -25,7 +24,7 @@ def is_batch_of_small_products(op: Op) -> bool:
         return False
     a, b = (x.meta for x in op.args)
     is_float32 = a.device.type == "cpu" and a.dtype is torch.float32 and a.strided and b.strided
-    return is_float32 and a.numel * b.example_shape[2] >= _LEAST_WORK and onednn.has_bfloat16_vectors_only()
+    return is_float32 and a.numel * b.example_shape[2] >= _LEAST_WORK and isa.HAS_OWN_KERNELS
 
 
 @_library.needed_by

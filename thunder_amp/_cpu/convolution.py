@@ -1,14 +1,9 @@
-"""Convolutional networks: channels last from one convolution to the next, and filters packed in the weight cache."""
+"""Convolutional networks: channels last from one convolution to the next."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import kernels
 from thunder_amp._ir import Flow, Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
 from thunder_amp._torch import onednn
@@ -53,6 +48,14 @@ def is_native_convolution(op: Op) -> bool:
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
     return is_low and meta.numel > 0 and kernels.has_native_products(meta.dtype)
+
+
+def geometry_of(convolution: Op) -> onednn.Geometry | None:
+    """Of the forward or the backward. None if the convolution is transposed."""
+    start = 3 if convolution.target is aten.convolution.default else 4
+    stride, padding, dilation, transposed, _, groups = convolution.args[start : start + 6]
+    padding, stride, dilation = ((sizes[0], sizes[-1]) for sizes in (padding, stride, dilation))
+    return None if transposed else (padding, stride, dilation, groups)
 
 
 class _Relayout:
@@ -145,58 +148,3 @@ def drop_unread_results(pair: Pair, context: Context) -> Pair:
                 changed[op] = _first_result_only(op)
     ops = [changed.get(op, op) for op in pair.forward.ops]
     return Pair(pair.forward.derive("Removal of unread results", ops), pair.backward) if changed else pair
-
-
-def packed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: onednn.Geometry) -> Tensor:
-    """`weight` is the cache's copy: plain when it is new, and packed once it has been reused."""
-    if weight.is_mkldnn:
-        return onednn.convolution(x, weight, bias, geometry)
-    padding, stride, dilation, groups = geometry
-    return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
-
-
-def _geometry(op: Op, filters: Value) -> onednn.Geometry | None:
-    if op.target is not aten.convolution.default or not is_native_convolution(op) or op.reads.count(filters.name) != 1:
-        return None
-    x, weight, _, stride, padding, dilation, transposed, _, groups = op.args
-    if (
-        transposed
-        or weight.name != filters.name
-        or not all(map(is_channels_last, (x, op.output)))
-        or filters.meta.numbers
-    ):
-        return None
-    return _both(padding), _both(stride), _both(dilation), groups
-
-
-def _both(sizes: Sequence[int]) -> tuple[int, int]:
-    return sizes[0], sizes[-1]
-
-
-def pack_filters(pair: Pair, context: Context) -> Pair:
-    """Needs the weight cache's look-ups. Without a backward, they then ask for each convolution's packed filters."""
-    if pair.backward is not None:
-        return pair
-    trace, flow = pair.forward, Flow(pair.forward)
-    changed: dict[Op, Op] = {}
-    for lookup in trace.ops:
-        if not isinstance(lookup.target, CachedCasts):
-            continue
-        requests = list(lookup.target.requests)
-        for index, copy in enumerate(lookup.output):
-            readers = flow.readers(copy)
-            geometries = {_geometry(op, copy) for op in readers}
-            if len(geometries) != 1 or (geometry := geometries.pop()) is None:
-                continue
-            # The input's shape is only a hint, so that traces for other shapes share the copy.
-            pack = functools.partial(
-                onednn.pack_filters, geometry=geometry, input_shape=readers[0].args[0].meta.example_shape
-            )
-            requests[index] = replace(requests[index], layout=Layout(f"packed for {geometry}", pack))
-            changed |= {
-                op: Op.call(packed_convolution, (*op.args[:3], geometry), op.output, site=op.site) for op in readers
-            }
-        changed[lookup] = lookup.from_bsym(target=lookup.target.asking(requests))
-    if not any(op.target is packed_convolution for op in changed.values()):
-        return pair
-    return Pair(trace.derive("Packing of filters", [changed.get(op, op) for op in trace.ops]), None)

@@ -1,23 +1,24 @@
-"""Large products with AVX-512 BF16. Our kernel reads the factors as they lie, so that no weight needs packing."""
+"""Large products with AVX-512. Our kernel reads the factors as they lie, so that no weight needs packing."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._cpu import native
-from thunder_amp._torch import onednn
+from thunder_amp._cpu import isa, native
+from thunder_amp._cpu.windows import Windows
 from thunder_amp._torch.plain import are_plain
 
-_PROBLEM = struct.Struct("16qd2q")  # large_batch.cpp's
+_PROBLEM = struct.Struct("42qd2q")  # large_batch.cpp's
 _PANEL = 64  # likewise
-_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_WORK = 65, 32, 1 << 22
+_LEAST_ROWS = 24 if isa.WIDENS else 65
+_LEAST_COLUMNS, _LEAST_WORK = 32, 1 << 22
 # Each thread lays out the right factor for its own rows, which pays if it has so many results.
 _LEAST_SHARE = 48 * _PANEL
 
-_library = native.Library("large_batch", native.AVX512_BF16, is_wanted=onednn.has_bfloat16_vectors_only)
+_library = native.Library("large_batch", isa.FLAGS, is_wanted=lambda: isa.HAS_OWN_KERNELS)
 needs_library = _library.needed_by
 
 
@@ -39,29 +40,40 @@ class Finish(NamedTuple):
 
 
 _NO_FINISH = (None, None, None, None, 0.0, None, False)
+_NO_WINDOWS = (0,) * 13
 
 
 def suits(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
     is_large = rows >= _LEAST_ROWS and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
     is_shared_well = rows * columns >= _LEAST_SHARE * torch.get_num_threads()
-    return is_large and is_shared_well and dtype is torch.bfloat16 and onednn.has_bfloat16_vectors_only()
+    return is_large and is_shared_well and dtype is torch.bfloat16 and isa.HAS_OWN_KERNELS
+
+
+def _as_matrix(factor: Tensor | Windows) -> Tensor:
+    return factor.copied() if isinstance(factor, Windows) else factor
+
+
+def _described(factor: Tensor | Windows) -> tuple[Any, ...] | None:
+    """As a `Matrix` of the kernel's, if it can be one."""
+    if isinstance(factor, Windows):
+        images = factor.images
+        return (images, 0, 1, images.shape[3], *factor.y, *factor.x) if images.is_contiguous() else None
+    return (factor, *factor.stride(), *_NO_WINDOWS) if 1 in factor.stride() else None
 
 
 def multiply_into(
-    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, finish: Finish | None = None
+    out: Tensor, a: Tensor | Windows, b: Tensor | Windows, bias: Tensor | None = None, finish: Finish | None = None
 ) -> Tensor:
     """`a @ b + bias` into a contiguous matrix, for any shapes and on any CPU."""
-    sizes, strides = (*a.shape, b.shape[1]), (a.stride(), b.stride())
+    (rows, inner), columns = a.shape, b.shape[1]
     rest = bias, out, *(finish or _NO_FINISH)
     dense = [x for x in rest if isinstance(x, Tensor)]
-    is_readable = 1 in strides[0] and 1 in strides[1] and all(map(Tensor.is_contiguous, dense))
-    if is_readable and suits(*sizes, a.dtype) and are_plain((a, b, *dense)):
-        if library := _library():
-            numbers = [
-                x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (a, *strides[0], b, *strides[1], *rest)
-            ]
-            library.product(_PROBLEM.pack(*sizes, torch.get_num_threads(), *numbers))
+    if suits(rows, inner, columns, out.dtype) and (left := _described(a)) and (right := _described(b)):
+        if all(map(Tensor.is_contiguous, dense)) and are_plain((left[0], right[0], *dense)) and (library := _library()):
+            numbers = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*left, *right, *rest)]
+            library.product(_PROBLEM.pack(rows, inner, columns, torch.get_num_threads(), *numbers))
             return out
+    a, b = _as_matrix(a), _as_matrix(b)
     out = torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
     return finish.apply(out) if finish else out
 

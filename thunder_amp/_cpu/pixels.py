@@ -1,16 +1,18 @@
-"""With channels last, a 1 x 1 convolution is a matrix product, and a product can write into a kept buffer."""
+"""With channels last, a convolution is a matrix product, and a product can write into a kept buffer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._cpu.convolution import channels_last, is_channels_last, is_native_convolution
+from thunder_amp._cpu import isa
+from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_native_convolution
 from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, suits
-from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced
+from thunder_amp._cpu.windows import Windows
+from thunder_amp._ir import Flow, Op, Storages, Trace, Value, replaced
+from thunder_amp._torch.onednn import Geometry
 from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
@@ -20,79 +22,93 @@ def _pixels(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).flatten(0, 2)
 
 
-def _new_image(like: Tensor, channels: int) -> Tensor:
-    batch, _, height, width = like.shape
+def _new_image(batch: int, channels: int, height: int, width: int, dtype: torch.dtype) -> Tensor:
     strides = height * width * channels, 1, width * channels, channels
-    return _buffers.empty_strided((batch, channels, height, width), strides, like.dtype)
+    return _buffers.empty_strided((batch, channels, height, width), strides, dtype)
 
 
-def strided_pixels(x: Tensor, stride: Sequence[int]) -> Tensor:
-    """All that a 1 x 1 filter with this stride sees."""
-    seen = x[:, :, :: stride[0], :: stride[-1]]
-    return _new_image(seen, x.shape[1]).copy_(seen)
-
-
-@needs_library
-def pixelwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = _new_image(x, len(weight))
-    multiply_into(_pixels(out), _pixels(x), weight.flatten(1).t(), bias)
+def _convolve(windows: Windows, filters: Tensor, bias: Tensor | None = None, finish: Finish | None = None) -> Tensor:
+    """`filters` has a row for each column of the windows."""
+    out = _new_image(len(windows.images), filters.shape[1], windows.y.positions, windows.x.positions, filters.dtype)
+    multiply_into(_pixels(out), windows.as_factor(), filters, bias, finish)
     return out
 
 
+def _matrix(filters: Tensor) -> Tensor:
+    """A view, if they are channels-last."""
+    return filters.permute(0, 2, 3, 1).flatten(1).t()
+
+
 @needs_library
-def pixelwise_convolution_and_norm(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Sequence[Any], residual: Tensor | None, rectifies: bool
+def convolution_as_product(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    return _convolve(Windows.of(x, weight.shape[2:], *geometry[:3]), _matrix(weight), bias)
+
+
+@needs_library
+def convolution_and_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    norm: Sequence[Any],
+    residual: Tensor | None,
+    rectifies: bool,
 ) -> Tensor:
-    out = _new_image(x, len(weight))
     finish = Finish._make((*norm, None if residual is None else _pixels(residual), rectifies))
-    multiply_into(_pixels(out), _pixels(x), weight.flatten(1).t(), bias, finish)
-    return out
+    return _convolve(Windows.of(x, weight.shape[2:], *geometry[:3]), _matrix(weight), bias, finish)
+
+
+def _image_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, windows: Windows) -> Tensor:
+    padding, stride, dilation, _ = geometry
+    if set(stride) != {1}:  # most of the product would be with zeros
+        settings = None, stride, padding, dilation, False, (0, 0), 1, (True, False, False)
+        return aten.convolution_backward.default(grad, x, weight, *settings)[0]
+    by_tap = weight.flatten(2).permute(2, 0, 1)
+    mirrored = by_tap.contiguous().flip(0) if len(by_tap) > 1 else by_tap
+    return _convolve(
+        Windows(grad.permute(0, 2, 3, 1), windows.y.backward(), windows.x.backward()), mirrored.flatten(0, 1)
+    )
 
 
 @needs_library
-def pixelwise_convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+def convolution_backward_as_products(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    rows = _pixels(grad)
-    x_grad = weight_grad = None
-    if wanted[0]:
-        x_grad = _new_image(x, x.shape[1])
-        multiply_into(_pixels(x_grad), rows, weight.flatten(1))
+    rows, windows = _pixels(grad), Windows.of(x, weight.shape[2:], *geometry[:3])
+    x_grad = _image_gradient(grad, x, weight, geometry, windows) if wanted[0] else None
+    weight_grad = None
     if wanted[1]:
-        inputs = x.shape[1]  # as the convolution's own gradient, it has the strides of channels last
-        weight_grad = _buffers.empty_strided(weight.shape, (inputs, 1, inputs, inputs), weight.dtype)
-        multiply_into(weight_grad.flatten(1), rows.t(), _pixels(x))
+        outputs, inputs, height, width = weight.shape  # as the convolution's own gradient, it is channels-last
+        weight_grad = _new_image(outputs, inputs, height, width, weight.dtype)
+        multiply_into(_matrix(weight_grad).t(), rows.t(), windows.as_factor())
     return x_grad, weight_grad, rows.sum(0) if wanted[2] else None
 
 
-def _is_pixelwise(op: Op) -> bool:
-    if not is_native_convolution(op):
-        return False
-    if op.target is aten.convolution.default:
-        x, weight, _, _, padding, _, transposed, _, groups = op.args
-        images, stride = (x, op.output), [1]  # the forward can pick its pixels
-    else:
-        grad, x, weight, _, stride, padding, _, transposed, _, groups, _ = op.args
-        images = grad, x
-    is_plain = not transposed and groups == 1 and set(stride) == {1} and set(padding) == {0}
-    return is_plain and weight.meta.shape[2:] == (1, 1) and all(map(is_channels_last, images))
+def _suits_our_product(weight: Value, result: Value) -> bool:
+    outputs = weight.meta.example_shape[0]
+    return suits(result.meta.numel // outputs, weight.meta.numel // outputs, outputs, result.meta.dtype)
+
+
+def _as_product(op: Op) -> Op | None:
+    """oneDNN keeps the filters of several taps, unless our product multiplies faster than its instructions do."""
+    if not is_native_convolution(op) or (geometry := geometry_of(op)) is None:
+        return None
+    is_forward = op.target is aten.convolution.default
+    result, x, weight = (op.output, *op.args[:2]) if is_forward else op.args[:3]
+    padding, stride, _, groups = geometry
+    if groups != 1 or not all(map(is_channels_last, (x, result))):
+        return None
+    is_pixelwise = weight.meta.shape[2:] == (1, 1) and set(padding) == {0} and (is_forward or set(stride) == {1})
+    if not (is_pixelwise or (isa.WIDENS and _suits_our_product(weight, result))):
+        return None
+    if is_forward:
+        return Op.call(convolution_as_product, (*op.args[:3], geometry), op.output, site=op.site)
+    return Op.call(convolution_backward_as_products, (*op.args[:3], geometry, op.args[-1]), op.output, site=op.site)
 
 
 def multiply_pixels(trace: Trace, context: Context) -> Trace:
-    """Needs channels-last convolutions. Leaves those with 1 x 1 filters as products."""
-    changed: dict[Op, list[Op]] = {}
-    for op in filter(_is_pixelwise, trace.ops):
-        if op.target is aten.convolution.default:
-            (x, weight, bias, stride), build = op.args[:4], Builder(trace.namer, op.site, op.output.meta.device)
-            if set(stride) != {1}:
-                shape = *x.meta.shape[:2], *op.output.meta.shape[2:]
-                x = build.call(strided_pixels, (x, stride), build.like(channels_last(replace(x.meta, shape=shape))))
-            build.call(pixelwise_convolution, (x, weight, bias), op.output)
-            changed[op] = build.ops
-        else:
-            changed[op] = [
-                Op.call(pixelwise_convolution_backward, (*op.args[:3], op.args[-1]), op.output, site=op.site)
-            ]
+    """Needs channels-last convolutions. Leaves them as products where that is the faster."""
+    changed = {op: [product] for op in trace.ops if (product := _as_product(op))}
     return trace.derive("Convolutions as products", replaced(trace, changed)) if changed else trace
 
 
@@ -115,6 +131,8 @@ def _followers(convolution: Op, flow: Flow, taken: dict[Op, list[Op]]) -> tuple[
             chain, residual = [norm, add], others[0]
     if (last := flow.only_reader(chain[-1].outputs[0])) is not None and last.target is aten.relu.default:
         chain.append(last)
+    if any(op.target is aten.max_pool2d.default for op in flow.readers(chain[-1].outputs[0])):
+        return [], None  # they are fused with the pooling, which alone would stay with torch's slow kernel
     return chain, residual
 
 
@@ -124,11 +142,10 @@ def normalize_in_products(pair: Pair, context: Context) -> Pair:
     flow, storages = Flow(trace), Storages(trace)
     changed: dict[Op, list[Op]] = {}
     for op in trace.ops:
-        if op.target is not pixelwise_convolution:
+        if op.target is not convolution_as_product:
             continue
-        outputs, inputs = op.args[1].meta.example_shape[:2]
         chain, residual = _followers(op, flow, changed)
-        if not chain or not suits(op.output.meta.numel // outputs, inputs, outputs, op.output.meta.dtype):
+        if not chain or not _suits_our_product(op.args[1], op.output):
             continue
         # The product moves to the place of the last.
         read = storages.groups(name for step in (op, *chain) for name in step.reads)
@@ -136,7 +153,7 @@ def normalize_in_products(pair: Pair, context: Context) -> Pair:
             norm = (*chain[0].args[1:5], chain[0].args[7])
             args = *op.args, norm, residual, chain[-1].target is aten.relu.default
             changed |= {step: [] for step in (op, *chain)}
-            changed[chain[-1]] = [Op.call(pixelwise_convolution_and_norm, args, result, site=op.site)]
+            changed[chain[-1]] = [Op.call(convolution_and_norm, args, result, site=op.site)]
     if not changed:
         return pair
     return Pair(trace.derive("Batch norms in their products", replaced(trace, changed)), pair.backward)

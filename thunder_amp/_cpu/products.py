@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_amp._cache import CachedCasts, Layout
-from thunder_amp._cpu import kernels, large_batch, small_batch
+from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
@@ -49,8 +49,8 @@ def takes_long(op: Op) -> bool:
 def _is_large_batch(op: Op) -> bool:
     if not (is_linear(op) and _is_large_product(op) and op.output.meta.contiguous):
         return False
-    left = op.args[-2].meta
-    return large_batch.suits(*left.example_shape, op.output.meta.example_shape[1], left.dtype)
+    rows, inner = op.args[-2].meta.example_shape
+    return large_batch.suits(rows, inner, op.output.meta.example_shape[1], op.output.meta.dtype)
 
 
 def _is_tall_and_transposed(op: Op) -> bool:
@@ -126,7 +126,8 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
                 small_batch.suits(op.args[-2], copy) and (fit_the_cache or op.output.meta.example_shape[0] <= 2)
                 for op in products
             )
-            return (kernels.BY_OUTPUT if is_small else kernels.PACKED)[transposed]
+            widens = isa.WIDENS and copy.meta.dtype is torch.bfloat16  # then ours is the faster for any size
+            return (kernels.BY_OUTPUT if is_small or widens else kernels.PACKED)[transposed]
         if transposed or copy.meta.strides[0] == 1:
             return None
         renames[copy.name] = Value(copy.name, replace(copy.meta, strides=(1, copy.meta.shape[0])))

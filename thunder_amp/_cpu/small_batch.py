@@ -1,4 +1,4 @@
-"""Linear layers on a batch of few rows, with AVX-512 BF16.
+"""Linear layers on a batch of few rows, with AVX-512.
 
 In decoding, a library's call takes as long as its product. In training, so do the casts of a weight and of its
 gradient, and each product takes its cast along.
@@ -14,9 +14,8 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._cache import CachedCasts
-from thunder_amp._cpu import large_batch, native
+from thunder_amp._cpu import isa, large_batch, native
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
-from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
 from thunder_amp._transforms.matmul import is_linear
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
@@ -33,7 +32,7 @@ def _declare(library: ctypes.CDLL) -> bool:
     return True
 
 
-_library = native.Library("small_batch", native.AVX512_BF16, _declare, onednn.has_bfloat16_vectors_only)
+_library = native.Library("small_batch", isa.FLAGS, _declare, lambda: isa.HAS_OWN_KERNELS)
 needs_library = _library.needed_by
 
 
@@ -99,7 +98,7 @@ def suits(batch: Value, weight: Value) -> bool:
     meta = batch.meta
     is_small = meta.example_shape[0] <= _MOST_ROWS and weight.meta.numel >= _LEAST_ELEMENTS
     is_plain = meta.device.type == "cpu" and meta.dtype is torch.bfloat16 and meta.contiguous and weight.meta.contiguous
-    return is_small and is_plain and onednn.has_bfloat16_vectors_only()
+    return is_small and is_plain and isa.HAS_OWN_KERNELS
 
 
 def widen_in_products(trace: Trace, context: Context) -> Trace:

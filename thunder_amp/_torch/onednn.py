@@ -15,9 +15,13 @@ def multiplies(dtype: torch.dtype) -> bool:
     return bool(_ops._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else _ops._is_mkldnn_fp16_supported())
 
 
-def has_bfloat16_vectors_only() -> bool:
-    """Whether the CPU has AVX-512 BF16, and lacks the matrix unit that torch's own kernels are tuned for."""
-    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+def has_wide_vectors_only() -> bool:
+    """Whether the CPU has AVX-512, and lacks the matrix unit that torch's own kernels are tuned for."""
+    return torch.cpu._is_avx512_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def has_bfloat16_vectors() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def pack_matrix(weight: Tensor) -> Tensor:

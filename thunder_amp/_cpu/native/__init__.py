@@ -17,9 +17,6 @@ from thunder_amp._torch import inductor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-AVX512_BF16 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma", "-fno-strict-aliasing")
-
-
 _ROUNDINGS = {
     "at::vec::convert<at::BFloat16>(": "round_one_vector(",
     "at::vec::convert<at::BFloat16,1,float,2>(": "round_two_vectors(",

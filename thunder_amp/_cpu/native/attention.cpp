@@ -1,4 +1,4 @@
-// Attention in bfloat16 with AVX-512 BF16. It rounds where torch's CPU flash attention does: scores and sums are
+// Attention in bfloat16 with AVX-512. It rounds where torch's CPU flash attention does: scores and sums are
 // float32, and the weights and the scores' gradients are rounded before they are multiplied.
 #include "products.h"
 

@@ -1,4 +1,5 @@
 // Small matrix products with AVX-512, for one thread. They work on words: a float32, or a pair of bfloat16.
+// With WIDENS they use no bfloat16 instruction, and multiply in float32. A product of two bfloat16 is exact in both.
 #include <immintrin.h>
 #include <omp.h>
 
@@ -17,6 +18,7 @@ constexpr int64_t kLanes = 16;
 
 int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 __mmask16 first(int64_t count) { return count >= kLanes ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+__mmask32 first_of_32(int64_t count) { return (uint64_t{1} << std::clamp<int64_t>(count, 0, 32)) - 1; }
 
 // This thread's working memory. It is of the size of a core's cache, and stays in it from call to call.
 Word* thread_memory(int64_t words) {
@@ -29,9 +31,40 @@ __m512 widened(const bf16* from, __mmask16 lanes = 0xffff) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from)), 16));
 }
 
-void store_rounded(bf16* to, __m512 x, __mmask16 lanes = 0xffff) {
-  _mm256_mask_storeu_epi16(to, lanes, (__m256i)_mm512_cvtneps_pbh(x));
+// A pair's first and second number.
+__m512 low_of(__m512i pairs) { return _mm512_castsi512_ps(_mm512_slli_epi32(pairs, 16)); }
+__m512 high_of(__m512i pairs) { return _mm512_castsi512_ps(pairs & _mm512_set1_epi32(0xffff0000)); }
+
+#ifndef WIDENS
+constexpr bool kWidens = false;
+
+__m256i narrowed(__m512 x) { return (__m256i)_mm512_cvtneps_pbh(x); }
+__m512 rounded(__m512 x) { return low_of(_mm512_cvtepu16_epi32(narrowed(x))); }
+__m512 add_pairs(__m512 sum, __m512i a, __m512i b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kWidens = true;
+
+// The high half of each word is then the nearest bfloat16, the even one in a tie.
+__m512i carried(__m512 x) {
+  const __m512i bits = _mm512_castps_si512(x), sum = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+  const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+  return _mm512_mask_set1_epi32(_mm512_mask_add_epi32(sum, odd, sum, _mm512_set1_epi32(1)),
+                                _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q), 0x7fc00000);
 }
+
+__m256i narrowed(__m512 x) {
+  const __m256i high_halves = _mm256_set_epi16(31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+  return _mm512_castsi512_si256(_mm512_permutexvar_epi16(_mm512_castsi256_si512(high_halves), carried(x)));
+}
+
+__m512 rounded(__m512 x) { return high_of(carried(x)); }
+
+__m512 add_pairs(__m512 sum, __m512i a, __m512i b) {
+  return _mm512_fmadd_ps(low_of(a), low_of(b), _mm512_fmadd_ps(high_of(a), high_of(b), sum));
+}
+#endif
+
+void store_rounded(bf16* to, __m512 x, __mmask16 lanes = 0xffff) { _mm256_mask_storeu_epi16(to, lanes, narrowed(x)); }
 
 __m512 add_product(__m512 sum, const float* a, __m512i b) {
   return _mm512_fmadd_ps(_mm512_set1_ps(*a), _mm512_castsi512_ps(b), sum);
@@ -43,9 +76,7 @@ Word pair_at(const bf16* from) {
   return pair;
 }
 
-__m512 add_product(__m512 sum, const bf16* a, __m512i b) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair_at(a)), (__m512bh)b);
-}
+__m512 add_product(__m512 sum, const bf16* a, __m512i b) { return add_pairs(sum, _mm512_set1_epi32(pair_at(a)), b); }
 
 // The left factor of a product: where its word (row, step) lies.
 template <class T>
@@ -100,7 +131,7 @@ void pair_rows(const bf16* from, int64_t stride, int64_t rows, int64_t columns, 
   const __m512i high = _mm512_add_epi16(low, _mm512_set1_epi16(kLanes));
   for (int64_t row = 0; row < rows; row += 2, from += 2 * stride, to += to_step)
     for (int64_t i = 0; i < columns; i += 2 * kLanes) {
-      const __mmask32 lanes = columns - i >= 2 * kLanes ? ~0u : (1u << (columns - i)) - 1;
+      const __mmask32 lanes = first_of_32(columns - i);
       const __m512i even = _mm512_maskz_loadu_epi16(lanes, from + i);
       const __m512i odd = _mm512_maskz_loadu_epi16(row + 1 < rows ? lanes : 0, from + stride + i);
       _mm512_storeu_si512(to + i, _mm512_permutex2var_epi16(even, low, odd));

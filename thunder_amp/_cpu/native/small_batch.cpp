@@ -31,11 +31,10 @@ void dot_products(const bf16* x, const bf16* weight, int64_t inputs, int64_t cou
       for (int j = 0; j < kTogether; ++j) {
         const bf16* part = weight + (output + j) * inputs + i;
         _mm_prefetch(reinterpret_cast<const char*>(ahead + i * kTogether + j * 2 * kLanes), _MM_HINT_T1);
-        const __m512bh w = (__m512bh)_mm512_maskz_loadu_epi32(output + j < count ? lanes : 0, part);
+        const __m512i w = _mm512_maskz_loadu_epi32(output + j < count ? lanes : 0, part);
 #pragma GCC unroll 4
         for (int row = 0; row < Rows; ++row)
-          sums[j][row] =
-              _mm512_dpbf16_ps(sums[j][row], w, (__m512bh)_mm512_maskz_loadu_epi32(lanes, x + row * inputs + i));
+          sums[j][row] = add_pairs(sums[j][row], w, _mm512_maskz_loadu_epi32(lanes, x + row * inputs + i));
       }
     }
 #pragma GCC unroll 16
@@ -72,7 +71,7 @@ extern "C" void linear(const void* problem) {
 #pragma omp for
     for (int64_t at = 0; at < p.outputs; at += kLanes) {
       const int64_t count = std::min(kLanes, p.outputs - at);
-      bf16* rounded = p.copy ? p.copy + at * p.inputs : reinterpret_cast<bf16*>(columns + steps * width);
+      bf16* block = p.copy ? p.copy + at * p.inputs : reinterpret_cast<bf16*>(columns + steps * width);
       alignas(64) float by_output[kLanes * kMostRows], by_row[kMostRows * kLanes];
       for (int64_t start = 0; start < p.inputs; start += stretch) {
         const int64_t length = std::min(stretch, p.inputs - start);
@@ -81,13 +80,13 @@ extern "C" void linear(const void* problem) {
           prefetch(p.weight + ahead, length * kLanes);
         else if (!by_dots)
           prefetch(p.copy + ahead, length * kLanes);
-        if (p.weight) round_block(p.weight + at * p.inputs + start, rounded + start, p.inputs, count, length);
+        if (p.weight) round_block(p.weight + at * p.inputs + start, block + start, p.inputs, count, length);
         if (!by_dots)
-          multiply<bf16>({rounded + start, p.inputs, 2}, columns + start / 2 * width, width, count, width, length / 2,
+          multiply<bf16>({block + start, p.inputs, 2}, columns + start / 2 * width, width, count, width, length / 2,
                          by_output, width, start > 0);
       }
       for (int64_t row = 0; by_dots && row < p.rows; row += 4)
-        kDotProducts[std::min<int64_t>(4, p.rows - row) - 1](p.x + row * p.inputs, rounded, p.inputs, count,
+        kDotProducts[std::min<int64_t>(4, p.rows - row) - 1](p.x + row * p.inputs, block, p.inputs, count,
                                                              by_row + row * kLanes);
       if (!by_dots) transpose(by_output, width, count, p.rows, reinterpret_cast<Word*>(by_row), kLanes);
       const __m512 bias = p.bias ? widened(p.bias + at, first(count)) : _mm512_setzero_ps();
@@ -119,8 +118,7 @@ extern "C" void weight_gradient(const bf16* grad, const bf16* x, float* out, int
         for (int64_t row = 0; row < count; ++row)
           for (int64_t i = 0; i < length; i += kLanes) {
             float* to = out + (at + row) * inputs + start + i;
-            const __m256i rounded = (__m256i)_mm512_cvtneps_pbh(_mm512_load_ps(sums + row * kWidth + i));
-            _mm512_mask_storeu_epi32(to, first(length - i), _mm512_slli_epi32(_mm512_cvtepu16_epi32(rounded), 16));
+            _mm512_mask_storeu_ps(to, first(length - i), rounded(_mm512_load_ps(sums + row * kWidth + i)));
           }
       }
     }
