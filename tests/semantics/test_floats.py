@@ -186,7 +186,7 @@ def test_a_float_that_cannot_be_a_symbol_leaves_sizes_symbolic():
     assert thunder.cache_misses(compiled) == 2
 
 
-@pytest.mark.parametrize(("dynamic", "traces"), [(True, [1, 2]), (None, [2, 3]), (False, [3, 5])])
+@pytest.mark.parametrize(("dynamic", "traces"), [(True, [1, 1]), (None, [2, 3]), (False, [3, 5])])
 def test_dynamic(dynamic, traces):
     def fn(x, count, scale):
         return x * count * scale
@@ -197,6 +197,18 @@ def test_dynamic(dynamic, traces):
             assert_same(compiled(x := torch.randn(length), *numbers), fn(x, *numbers), 0)
         counts.append(thunder.cache_misses(compiled))
     assert counts == traces
+
+
+def test_dynamic_leaves_a_layers_settings_fixed_and_gives_a_caches_layers_the_same_symbols():
+    def fn(convolution, cache):
+        return [convolution(layer.keys) for layer in cache]
+
+    compiled, convolution = unfused(fn, dynamic=True), nn.Conv1d(3, 2, 3, stride=2, padding=1)
+    for lengths in ((5, 5, 5), (8, 8, 8), (5, 6, 7)):
+        cache = [types.SimpleNamespace(keys=torch.randn(2, 3, length)) for length in lengths]
+        assert_same(compiled(convolution, cache), fn(convolution, cache))
+        if lengths[0] == lengths[1]:
+            assert thunder.cache_misses(compiled) == 1 and len(thunder.compile_stats(compiled).last_sizes) <= 3
 
 
 def test_dynamic_is_checked():

@@ -10,7 +10,7 @@ from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import FunctionStep, HookStep, Link, OpStep
 from thunder_amp._capture.session import capture
 from thunder_amp._capture.tensors.checkpoint import RandomState, get_random_state, swap_random_state
-from thunder_amp._capture.tensors.fakes import SizeHistory, without_floats
+from thunder_amp._capture.tensors.fakes import SizeHistory, Symbolic
 from thunder_amp._capture.tensors.opaque import OpaqueCall
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "OutputKind",
     "RandomState",
     "SizeHistory",
+    "Symbolic",
     "capture",
     "caused_by",
     "flat",
@@ -38,5 +39,4 @@ __all__ = [
     "or_zeros",
     "traced_as",
     "uncompiled",
-    "without_floats",
 ]

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +27,7 @@ from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.risks import Risks
 from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
-from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory
+from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory, Symbolic
 from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
@@ -48,7 +47,7 @@ def capture(
     *,
     argument_names: list[str],
     history: SizeHistory,
-    symbolic: bool,
+    symbolic: Symbolic,
     arguments_vary: bool,
     policy: Policy | None,
     autograd: bool,
@@ -88,14 +87,14 @@ class _Session:
         self,
         fn: Callable[..., Any],
         history: SizeHistory,
-        symbolic: bool,
+        symbolic: Symbolic,
         varying: set[str],
         policy: Policy | None,
         opaque_at: set[CallSite],
         record_history: bool,
     ) -> None:
         self.fn, self.names = fn, Names()
-        self.fakes = Fakes(self.names, history, symbolic, lambda path: re.split(r"[.\[]", path)[0] in varying)
+        self.fakes = Fakes(self.names, history, symbolic, varying)
         self.recorder = Recorder(self.fakes, self.names, self)
         self.calls = Calls(self.recorder, self, policy, opaque_at)
         self.guards = Guards(self._symbolize, self._guard_state)

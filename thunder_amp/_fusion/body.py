@@ -1,6 +1,7 @@
 """What a region computes."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,11 +54,16 @@ class Body:
 
     @functools.cached_property
     def signature(self) -> str:
-        """Equal for regions that differ only in their names, as those of a model's layers do."""
-        numbers: dict[str, int] = {}
+        """Equal for regions that differ only in their names, as those of a model's layers or of two traces do."""
+        places: dict[str, str] = {}
+
+        def place(name: str) -> str:
+            return places.setdefault(name, f"#{len(places)}")
 
         def describe(x: Any) -> Any:
-            return (numbers.setdefault(x.name, len(numbers)), x.meta) if isinstance(x, Value) else x
+            if isinstance(x, Number):
+                return Number, [place(part) if part in x.symbols else part for part in re.split(r"(\w+)", x.name)]
+            return (place(x.name), map_leaves(describe, vars(x.meta))) if isinstance(x, Value) else x
 
         ops = [(op.target, op.operator_arguments, op.output) for op in self.ops]
-        return repr(map_leaves(describe, (self.tensors, self.symbols, ops, self.outputs)))
+        return repr(map_leaves(describe, (self.tensors, ops, self.outputs)))

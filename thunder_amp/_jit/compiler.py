@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from thunder.core.options import CACHE_OPTIONS
 
-from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, capture, without_floats
+from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, Symbolic, capture
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
 from thunder_amp._fusion.backend import portable
@@ -78,8 +78,7 @@ class Compiler:
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
         self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
         self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
-        self._symbolic = options.dynamic is not False
-        self._symbolic_floats = True
+        self._symbolic = Symbolic.NOTHING if options.dynamic is False else Symbolic.FLOATS_TOO
         self._arguments_vary = options.dynamic is True
         self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
         self._limit: Reason | None = None
@@ -261,24 +260,22 @@ class Compiler:
 
     def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
         """With symbols for the sizes and the floats that vary, if that can be done."""
-        if not self._symbolic_floats:
-            self._sizes = dict(without_floats(self._sizes))
         have_varied = any(any(flags) for _, flags in self._sizes.values())
         will_vary = self._arguments_vary or any(isinstance(x, Tensor) and marked_dims(x) for x in leaves(call[1:]))
         vary_now = any(failure.about_shape or failure.about_float for failure in failures)
         if not (self._symbolic and (will_vary or have_varied or vary_now)):
-            return self._capture(call, self._sizes, symbolic=False)
-        if isinstance(first := self._capture(call, self._sizes, symbolic=True), Capture):
+            return self._capture(call, Symbolic.NOTHING)
+        if isinstance(first := self._capture(call, self._symbolic), Capture):
             return first
         first.drop_traceback()
         if any(step.code.startswith(FLOAT_PREFIX) for step in first.guards):  # it had symbols for floats
-            if isinstance(second := self._capture(call, without_floats(self._sizes), symbolic=True), Capture):
-                self._symbolic_floats = False
+            if isinstance(second := self._capture(call, Symbolic.SIZES), Capture):
+                self._symbolic = Symbolic.SIZES
                 self._note_fixed("floats", first)
                 return second
             second.drop_traceback()
-        if isinstance(fixed := self._capture(call, self._sizes, symbolic=False), Capture):
-            self._symbolic = False
+        if isinstance(fixed := self._capture(call, Symbolic.NOTHING), Capture):
+            self._symbolic = Symbolic.NOTHING
             self._note_fixed("sizes", first)
         return fixed
 
@@ -286,14 +283,14 @@ class Compiler:
         cause = summary(failure.error)
         self.stats.recompilations.append(f"{what} are fixed from here on, as symbolic ones failed ({cause})")
 
-    def _capture(self, call: Call, history: SizeHistory, *, symbolic: bool) -> Capture | Failure:
+    def _capture(self, call: Call, symbolic: Symbolic) -> Capture | Failure:
         data = self.options.data
         try:
             _tracing.active = True
             return capture(
                 *call,
                 argument_names=_argument_names(call.fn),
-                history=history,
+                history=self._sizes,
                 symbolic=symbolic,
                 arguments_vary=self._arguments_vary,
                 policy=self.options.policy,

@@ -1,9 +1,11 @@
 """Fake stand-ins for the tensors that a function reads, with symbols for the sizes that have been seen to vary."""
 
 import contextlib
+import enum
 import logging
+import re
 import struct
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +23,15 @@ from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource, 
 
 # For the path of a tensor or of a number, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
-_FLOAT = "the float "
+_NUMBER_OF_A_LAYER = re.compile(r"\[\d+\](?=[.\[])")
 
 
-def without_floats(history: SizeHistory) -> SizeHistory:
-    """Under this one, no float becomes a symbol."""
-    return {path: past for path, past in history.items() if not path.startswith(_FLOAT)}
+class Symbolic(enum.IntEnum):
+    """What becomes a symbol if it varies."""
+
+    NOTHING = 0
+    SIZES = 1  # and ints
+    FLOATS_TOO = 2
 
 
 @dataclass
@@ -47,11 +52,9 @@ class Input:
 
 
 class Fakes:
-    def __init__(
-        self, names: Names, history: SizeHistory, symbolic: bool, is_expected_to_vary: Callable[[str], bool]
-    ) -> None:
-        """`is_expected_to_vary` tells by its path whether a value's sizes are symbols before they have changed."""
-        self._is_expected_to_vary = is_expected_to_vary
+    def __init__(self, names: Names, history: SizeHistory, symbolic: Symbolic, varying: Collection[str]) -> None:
+        """The sizes and numbers of the arguments named in `varying` are symbols before they have changed."""
+        self._varying = varying
         self.shape_env = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
@@ -129,26 +132,30 @@ class Fakes:
     def sizes_at(self, path: str, sizes: tuple[int, ...], marked: Collection[int] = ()) -> list[Any]:
         """`sizes`, with symbols for those that vary. Sizes that have changed in step share a symbol."""
         before, varied = self._varied(path, sizes)
-        if self._is_expected_to_vary(path):
+        if re.split(r"[.\[]", path)[0] in self._varying:
             marked = range(len(sizes))
-        result = list(sizes)
+        result, place = list(sizes), _NUMBER_OF_A_LAYER.sub("", path)  # the layers of a cache grow in step
         for dim, size in enumerate(sizes):
             if dim in marked or varied[dim]:
-                result[dim] = self._symbol((path, dim) if dim in marked else (before[dim], size), size)
+                result[dim] = self._symbol((place, dim, size) if dim in marked else (before[dim], size), size)
         return result
+
+    def _number_varies(self, path: str, value: int, kind: str = "") -> bool:
+        """An argument's attributes are mostly settings, such as a layer's, so those must change first."""
+        (varied,) = self._varied(kind + path, (value,))[1]
+        return varied or ("." not in path and path.partition("[")[0] in self._varying)
 
     def int_at(self, path: str, value: int) -> Any:
         """The int, or a symbol if it varies. Unlike a size's, that stands for 0, 1 and negative numbers too."""
-        (varied,) = self._varied(path, (value,))[1]
-        if not (self._symbolic and (varied or self._is_expected_to_vary(path))):
+        if not (self._number_varies(path, value) and self._symbolic):
             return value
         source = LocalSource(f"size{len(self.symbols)}")
         symbol = self.shape_env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
         return self._keep(len(self.symbols), symbol, value, source)
 
     def float_varies(self, path: str, value: float) -> bool:
-        bits = struct.unpack("q", struct.pack("d", value))  # which tell 0.0 from -0.0, and find NaN unchanged
-        return self._varied(f"{_FLOAT}{path}", bits)[1][0] and self._symbolic
+        (bits,) = struct.unpack("q", struct.pack("d", value))  # which tell 0.0 from -0.0, and find NaN unchanged
+        return self._number_varies(path, bits, "the float ") and self._symbolic is Symbolic.FLOATS_TOO
 
     def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
         """Each stride as the product of the sizes inside it, where it is that."""
