@@ -81,6 +81,19 @@ def test_kernels_share_a_file_and_a_faulty_one_fails_alone():
     assert "nonsense" in str(mixed[0].built.exception())
 
 
+def test_sources_are_gathered_while_more_are_coming(monkeypatch):
+    files, queue = [], _files._Queue()
+    monkeypatch.setattr(_files.store.Slot, "write", lambda *_: None)
+    monkeypatch.setattr(inductor, "compile_threads", lambda: 1)
+    monkeypatch.setattr(inductor, "build_kernels", lambda some: files.append(len(some)) or [("", "")] * len(some))
+    with builds.starting():
+        queue.submit([], "first").result()
+        built = [queue.submit([], str(index)) for index in range(_files._WORTH_A_FILE + 2)]
+        built[0].result()
+        builds.Build(built[-1], str).wait()
+    assert files == [1, _files._WORTH_A_FILE, 2]
+
+
 SECOND_PROCESS = """
 import sys, torch, thunder_amp
 fn, x = lambda x: torch.dropout((x * 0.31).sin().bfloat16(), 0.5, True), torch.randn(1 << 14)

@@ -16,15 +16,31 @@ T = TypeVar("T")
 # A fork or a Ctrl-C begins a new one: what was under way will never end, or fails for no fault of its own.
 _era = 0
 _told: set[str] = set()
+_is_starting = False
 
 
 def _new_era() -> None:
-    global _era
-    _era += 1
+    global _era, _is_starting
+    _era, _is_starting = _era + 1, False
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_era)
+
+
+def are_more_coming() -> bool:
+    """Whether builds are being started one after the other, and nobody waits for any of them yet."""
+    return _is_starting
+
+
+@contextlib.contextmanager
+def starting(is_starting: bool = True) -> Iterator[None]:
+    global _is_starting
+    before, _is_starting = _is_starting, is_starting
+    try:
+        yield
+    finally:
+        _is_starting = before
 
 
 def settle(future: "Future[T]", fn: Callable[..., T], *args: Any) -> "Future[T]":
@@ -108,7 +124,7 @@ class Build(Generic[T]):
 
 @contextlib.contextmanager
 def _waiting() -> Iterator[None]:
-    with compiling("compiling kernels"):
+    with compiling("compiling kernels"), starting(False):
         try:
             yield
         except KeyboardInterrupt:  # which the compilers got too
@@ -122,9 +138,14 @@ def compile_together(targets: Iterable[Any], in_background: bool) -> None:
     A target may also have `libraries` that have this method.
     """
     parts = (part for target in targets for part in getattr(target, "libraries", [target]))
-    with contextlib.nullcontext() if in_background else _waiting():
-        builds = [part.compile_ahead(in_background) for part in parts if hasattr(part, "compile_ahead")]
-        for build in () if in_background else filter(None, builds):
+    builds = (part.compile_ahead(in_background) for part in parts if hasattr(part, "compile_ahead"))
+    if in_background:
+        list(builds)
+        return
+    with _waiting():
+        with starting():
+            started = list(filter(None, builds))
+        for build in started:
             build.wait()
 
 

@@ -27,7 +27,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._fusion.builds import CompileError, settle, summary
+from thunder_amp._fusion.builds import CompileError, settle, starting, summary
 from thunder_amp._ir import Number, Op, Value
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
@@ -188,9 +188,15 @@ def serve(descriptor: int) -> None:
         with lock:
             connection.send((number, None, summary(error)) if error else (number, future.result(), None))
 
+    def begin(number: int, message: bytes) -> None:
+        started = settle(Future(), _start, message)
+        (started if started.exception() else started.result()).add_done_callback(functools.partial(answer, number))
+
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent may ignore it
     threading.Thread(target=receive, daemon=True).start()
     while True:
-        number, message = inbox.get()
-        started = settle(Future(), _start, message)
-        (started if started.exception() else started.result()).add_done_callback(functools.partial(answer, number))
+        first = inbox.get()
+        with starting():
+            begin(*first)
+            while not inbox.empty():
+                begin(*inbox.get())

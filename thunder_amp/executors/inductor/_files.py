@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ import torch
 from thunder_amp import _buffers
 from thunder_amp._fusion import store
 from thunder_amp._fusion.backend import Kernel
-from thunder_amp._fusion.builds import in_thread
+from thunder_amp._fusion.builds import are_more_coming, in_thread
 from thunder_amp._torch import inductor
 
-_MOST_IN_ONE_FILE = 8
+# A file costs the compiler as much as three or four of the kernels in it.
+_WORTH_A_FILE, _MOST_IN_ONE_FILE = 6, 8
+_POLL_SECONDS = 0.02
 
 Module = tuple[str, str]  # a path, and the name of a module in that file
 
@@ -88,6 +91,7 @@ class _Queue:
         self._lock = threading.Lock()
         self._waiting: collections.deque[_Source] = collections.deque()
         self._builders = 0
+        self._has_begun = False  # the first source goes at once, as it has the shared headers compiled
 
     def submit(self, argtypes: list[str], text: str) -> "Future[Module]":
         source = _Source(argtypes, text, store.Slot(argtypes, text), Future())
@@ -105,12 +109,21 @@ class _Queue:
     def _work(self, cores: int) -> None:
         while True:
             with self._lock:
-                count = min(math.ceil(len(self._waiting) / cores), _MOST_IN_ONE_FILE)
-                if not count:
+                if not self._waiting:
                     self._builders -= 1
                     return
-                sources = [self._waiting.popleft() for _ in range(count)]
-            _build(sources)
+                sources = [self._waiting.popleft() for _ in range(self._share(cores))]
+                self._has_begun = True
+            if sources:
+                _build(sources)
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    def _share(self, cores: int) -> int:
+        count = len(self._waiting)
+        if self._has_begun and are_more_coming():
+            return _WORTH_A_FILE if count >= _WORTH_A_FILE else 0
+        return min(math.ceil(count / cores), _MOST_IN_ONE_FILE)
 
 
 def _build(sources: list[_Source]) -> None:
