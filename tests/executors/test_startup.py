@@ -47,7 +47,8 @@ def is_compiling(compiled):
     return any("still compiling" in region.cause for region in thunder_amp.explain(compiled).unfused)
 
 
-def test_all_regions_of_a_forward_and_then_of_its_backward_start_before_any_is_waited_for(monkeypatch):
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_all_regions_of_a_forward_and_then_of_its_backward_start_before_any_is_waited_for(outputs, monkeypatch):
     events, submit, wait = [], _files._queue.submit, builds.Build.wait
     monkeypatch.setattr(_files._queue, "submit", lambda *args: events.append("start") or submit(*args))
     monkeypatch.setattr(builds.Build, "wait", lambda build: events.append("wait") or wait(build))
@@ -55,7 +56,7 @@ def test_all_regions_of_a_forward_and_then_of_its_backward_start_before_any_is_w
 
     def fn(x):  # the backward is cut where the second output leaves
         hidden = (x * first).sin() @ x.detach()
-        return (hidden * second).cos(), hidden
+        return ((hidden * second).cos(), hidden)[:outputs]
 
     y = thunder_amp.jit(fn)(x)[0]
     assert events[:3] == ["start", "start", "wait"] and events.count("start") == 2
@@ -154,6 +155,23 @@ def test_explain_follows_the_last_call():
     for n, fate in ((3, "fused"), (1, "alone"), (3, "fused"), (1, "alone")):
         compiled(torch.ones(4), n)
         assert fates(compiled) == {fate}
+
+
+@pytest.mark.parametrize("stance", ["eager_on_recompile", "fail_on_recompile"])
+def test_no_kernel_is_compiled_under_a_stance_that_forbids_it(stance):
+    scale, x = fresh_number(), torch.randn(8, requires_grad=True)
+
+    def fn(x):
+        return (x * scale).sin().cos()
+
+    def causes():
+        assert_same(gradients(compiled(x), x), gradients(fn(x), x))
+        return [(region.phase, "set_stance" in region.cause) for region in thunder_amp.explain(compiled).unfused]
+
+    (compiled := partitioned(fn))(x)
+    with torch.compiler.set_stance(stance):
+        assert causes() == [("backward", True)]
+    assert causes() == []
 
 
 @pytest.mark.slow

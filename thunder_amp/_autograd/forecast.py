@@ -1,15 +1,15 @@
 """Which pieces a backward is going to run, so that their kernels can be compiled together."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from thunder_amp._autograd.nodes import Graph
 from thunder_amp._autograd.runner import Present, Runner
 
 
-def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> None:
-    """Make `first` ready for the values that are waiting, and so the pieces that follow from it."""
+def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> Callable[..., Any]:
+    """The function of `first` for the values that are waiting. The pieces that follow from it are made ready too."""
     expected: list[tuple[Runner, Present]] = []
 
     def targets() -> Iterator[Any]:  # one piece's kernels are built while the next is finished
@@ -20,6 +20,7 @@ def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> None:
     graph.compile_kernels(targets())
     for runner, present in expected:
         runner.ready[present] = runner.finished(present)[1]
+    return first.ready[expected[0][1]]
 
 
 def _forecast(graph: Graph, first: Runner, names: set[str]) -> Iterator[tuple[Runner, Present]]:

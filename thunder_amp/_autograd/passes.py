@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from thunder_amp._autograd.forecast import prepare
 from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
 from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
@@ -66,10 +67,11 @@ class CompiledPass:
     def _run_piece(self, runner: Runner, inputs: list[Any], late: list[Any]) -> Sequence[Tensor | None]:
         piece = runner.piece
         present = self._ran[runner] = tuple([name in self._waiting for name in piece.received])
+        run = runner.ready.get(present) or prepare(self._graph, runner, self._waiting)
         inputs += [late[index] for index in piece.late]
         inputs += map(self._receive, piece.received)
         with no_autocast():
-            results: Sequence[Any] = runner.finished(present)[1](inputs)
+            results: Sequence[Any] = run(inputs)
         for name, value in zip(piece.sent, results[len(piece.targets) :], strict=True):
             self._send(name, value)
         return results[: len(piece.targets)]
@@ -93,9 +95,10 @@ def _run_alone(ctx: Any, cotangent: Tensor) -> Sequence[Tensor | None]:
     if node.piece.late:
         inputs += [call.late[index] for index in node.piece.late]
     inputs.append(node.lay_out(cotangent))
-    call.graph.last_ran = None
+    call.graph.last_ran, runner = None, node.runners[0]
+    run = runner.ready.get((True,)) or prepare(call.graph, runner, runner.piece.received)
     with no_autocast():
-        gradients: Sequence[Tensor | None] = node.runners[0].finished((True,))[1](inputs)
+        gradients: Sequence[Tensor | None] = run(inputs)
     return gradients
 
 
