@@ -98,9 +98,11 @@ def test_copies_go_with_the_backward_until_accumulation_begins():
     assert [step(n) for n in (1, 1, 1, 3, 3, 3)] == [(4, 4), (4, 0), (4, 0), (8, 4), (4, 4), (4, 4)]
 
 
-def test_weights_that_change_at_every_step_are_only_cast_until_they_are_reused():
-    model, x = mlp(), torch.randn(4, 16)
-    compiled, optimizer = unfused(model), torch.optim.SGD(model.parameters(), lr=0.1)
+@pytest.mark.parametrize("one_by_one", [False, True], ids=["whole", "layers that share a trace"])
+def test_weights_that_change_at_every_step_are_only_cast_until_they_are_reused(one_by_one):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(4, 16, requires_grad=True).bfloat16()
+    compiled = nn.Sequential(*map(unfused, model)) if one_by_one else unfused(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(4):
         y = in_region(compiled, x)
         assert_same(y, in_region(model, x))

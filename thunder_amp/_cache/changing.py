@@ -35,13 +35,15 @@ class Changing:
     """The positions of such weights in one look-up. Being wrong about them costs casts, never a stale copy."""
 
     def __init__(self, positions: Sequence[int]) -> None:
-        self.positions = frozenset(positions)
-        self._last_step, self._calls = step_count(), 0
+        self.positions, self._any_position = frozenset(positions), positions[0]
+        self._first_step, self._calls = step_count(), 0
+        self._last_steps: dict[int, int] = {}  # by a weight's id, as several layers may use one trace
 
     def have_changed(self, weights: Sequence[Tensor]) -> bool:
         """Whether they seem to have, since this was last asked."""
-        before, self._last_step = self._last_step, step_count()
-        return before != self._last_step and all(weights[position].requires_grad for position in self.positions)
+        key, now = id(weights[self._any_position]), step_count()
+        before, self._last_steps[key] = self._last_steps.get(key, self._first_step), now
+        return before != now and all(weights[position].requires_grad for position in self.positions)
 
     def is_due_for_review(self) -> bool:
         self._calls += 1
