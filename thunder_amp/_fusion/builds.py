@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from thunder_amp._compiling import compiling
+from thunder_amp._torch.modes import compiler_stance
 
 T = TypeVar("T")
 
@@ -26,6 +27,11 @@ def _new_era() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_era)
+
+
+def is_forbidden() -> bool:
+    """Whether `torch.compiler.set_stance` says that nothing may be compiled now."""
+    return compiler_stance() in ("eager_on_recompile", "fail_on_recompile")
 
 
 def are_more_coming() -> bool:

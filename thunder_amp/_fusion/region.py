@@ -86,8 +86,8 @@ class Region:
             return self._keep_unfused(key, "An input has another dtype or layout than was traced.")(*args)
         terms = body.terms.values(symbols)
         build = self._build_for(terms)
-        if build is None:
-            return self._run_unfused("Its kernel is still compiling.", *args)
+        if isinstance(build, str):
+            return self._run_unfused(build, *args)
         if (compiled := build.value()) is not None:
             kernel = _with_sizes(compiled.kernel, self._count, passed(terms)) if symbols else compiled.kernel
             kernel = sparing_marks(kernel, tensors)
@@ -104,12 +104,14 @@ class Region:
         )
         return unfused(*args)
 
-    def _build_for(self, terms: Sequence[int]) -> Build[Compiled] | None:
-        """None while it compiles in the background. One that was under way may turn out to be for other sizes."""
+    def _build_for(self, terms: Sequence[int]) -> Build[Compiled] | str:
+        """Or why there is none for now. One that was under way may turn out to be for other sizes."""
         while True:
             build = build_for(self.backend, self.body, terms, in_background=self._in_background)
+            if build is None:
+                return "It has no kernel for this call, and set_stance forbids compiling one."
             if self._in_background and not build.is_done:
-                return None
+                return "Its kernel is still compiling."
             if (compiled := build.value()) is None or compiled.fits(terms):
                 return build
 

@@ -14,7 +14,7 @@ from thunder_amp._compiling import compiling
 from thunder_amp._fusion import store
 from thunder_amp._fusion.backend import Backend, Portable, portable
 from thunder_amp._fusion.body import Body
-from thunder_amp._fusion.builds import Build, in_thread, settle
+from thunder_amp._fusion.builds import Build, in_thread, is_forbidden, settle
 from thunder_amp._fusion.worker import in_worker, torch_settings
 from thunder_amp._interrupts import interrupts_held
 from thunder_amp._state import plain_tensors
@@ -58,14 +58,16 @@ def _variants(backend: Backend, signature: str, threads: int | None) -> list[_Va
     return []
 
 
-def build_for(backend: Backend, body: Body, terms: Sequence[int], *, in_background: bool) -> Build[Compiled]:
-    """The kernel for these values of the body's terms. It is started if need be, and may not be done."""
+def build_for(backend: Backend, body: Body, terms: Sequence[int], *, in_background: bool) -> Build[Compiled] | None:
+    """The kernel for these values of the body's terms, which may not be done. None if it would have to be started,
+    and that is forbidden.
+    """
     variants = _variants(backend, body.signature, torch.get_num_threads() if body.device_type == "cpu" else None)
 
     def find() -> Build[Compiled] | None:
         return next((variant.build for variant in variants if variant.serves(terms)), None)
 
-    if (build := find()) is None:
+    if (build := find()) is None and (in_background or not is_forbidden()):
         with contextlib.nullcontext() if in_background else compiling("generating kernels"):
             if (build := find()) is None:  # else another thread was first
                 build = _start(backend, body, terms, in_background)

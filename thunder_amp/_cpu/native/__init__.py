@@ -11,7 +11,7 @@ import torch
 
 from thunder_amp import _buffers
 from thunder_amp._fusion import store
-from thunder_amp._fusion.builds import Build, in_thread
+from thunder_amp._fusion.builds import Build, in_thread, is_forbidden
 from thunder_amp._fusion.worker import in_worker
 from thunder_amp._torch import inductor
 
@@ -49,8 +49,9 @@ def _build(source: str, flags: Sequence[str]) -> "Future[str]":
 class Library:
     """What `name`.cpp makes. Calling it gives that, or None, and then torch's kernel must run.
 
-    It is None on a CPU that `is_wanted` rules out, while it compiles in the background, if `accept` refuses it, and,
-    with one warning, if it cannot be built. `accept` sees it first, and may also declare its functions' types.
+    It is None on a CPU that `is_wanted` rules out, while it compiles in the background or may not be compiled, if
+    `accept` refuses it, and, with one warning, if it cannot be built. `accept` sees it first, and may also declare its
+    functions' types.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Library:
                     build.warn(f"thunder_amp could not compile its {self._name} kernel, so torch's runs.")
                 elif self._accept(library):
                     self._library = library
-            self._is_settled = True
+            self._is_settled = build is not None or not self._is_wanted()
         return self._library
 
     def needed_by(self, function: Function) -> Function:
@@ -85,7 +86,7 @@ class Library:
     def compile_ahead(self, in_background: bool) -> Build[ctypes.CDLL] | None:
         self._in_background = in_background
         if (self._build is None or self._build.is_lost) and self._is_wanted():
-            self._build = self._start(in_background)
+            self._build = self._start(in_background) if in_background or not is_forbidden() else None
         return self._build
 
     def _start(self, in_background: bool) -> Build[ctypes.CDLL]:
