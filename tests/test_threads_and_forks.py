@@ -4,11 +4,14 @@ import multiprocessing
 import threading
 import time
 
+import pytest
+import thunder
 import torch
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.loop_body import InterpreterShim
 
 import thunder_amp
-from tests.helpers import unfused
+from tests.helpers import assert_same, regions, unfused
 from thunder_amp._compiling import compiling
 from thunder_amp._fusion.body import Body
 
@@ -58,3 +61,13 @@ def test_torch_compile_runs_in_another_thread_while_a_region_is_recorded(monkeyp
     monkeypatch.setattr(Body, "apply", run_beside_another_thread)
     thunder_amp.jit(lambda x: x.sin() * 0.1234 + 1)(x)
     assert results == [[1, 1]]
+
+
+def test_no_step_of_a_compilation_uses_the_tracer_of_fx(monkeypatch):
+    """While that works, `torch.compile` raises in every thread."""
+    monkeypatch.setattr(InterpreterShim, "_dummy_gm", staticmethod(InterpreterShim._dummy_gm.__wrapped__))
+    monkeypatch.setattr(torch.fx.Tracer, "trace", lambda *_, **__: pytest.fail("FX traces"))
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        fn = thunder_amp.jit(lambda x: x.sin() * 0.4321 + 1)
+        assert_same(fn(torch.zeros(2)), torch.ones(2))
+    assert regions(thunder.last_traces(fn)[-1])

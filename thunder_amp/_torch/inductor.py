@@ -103,19 +103,27 @@ def stored(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return result
 
 
+@functools.cache
+def _empty_graph() -> torch.fx.GraphModule:
+    return torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
+
+
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: Sequence[torch.Tensor]) -> Any:
     """Its `current_callable` takes a list of the inputs, and returns results with the strides of `expected`.
 
     That is the function `call` of the module that `source_code` and `constants` make.
     """
     from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.loop_body import InterpreterShim
     from torch._inductor.virtualized import V
 
     fake_mode = expected[0].fake_mode  # type: ignore[attr-defined]
     output = graph.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(expected)))
     output.meta["original_output_strides"] = [x.stride() for x in expected]
-    with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)):
+    # Inductor would make this placeholder with FX's tracer, during which `torch.compile` raises in every thread.
+    placeholder = mock.patch.object(InterpreterShim, "_dummy_gm", staticmethod(_empty_graph))
+    with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)), placeholder:
         return compile_fx_inner(graph, list(inputs))
 
 
