@@ -185,3 +185,33 @@ def test_a_custom_backward_that_only_none_reaches_runs_on_zeros(where, create_gr
         return [torch.autograd.grad(y.sum(), leaves, **options) for y in results[:2]]
 
     assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda h: (h, h.view(len(h), 2, 2).transpose(0, 1)),
+        lambda h: (y := h * 2, y[1:]),
+        lambda h: (y := h * 2, y[1:].t(), y[:, 0][None]),
+        lambda h: (y := h * 2, rows := y[1:], rows[0]),
+    ],
+)
+@pytest.mark.parametrize("written", [0, -1])
+def test_the_caller_may_write_into_a_returned_view_or_its_base(fn, written):
+    def scenario(jit):
+        compiled = jit(fn)
+        for length in (3, 4, 5):
+            x = torch.randn(length, 4, requires_grad=True)
+            results = compiled(x * 1)
+            results[written].mul_(3)
+            yield results, gradients(results, x)
+
+    assert_like_eager(lambda jit: list(scenario(jit)))
+
+
+def test_a_returned_view_that_the_function_uses_gets_its_whole_gradient():
+    def scenario(jit):
+        hidden, view, loss = jit(lambda x: (h := x * 2, v := h[1:], v.sin().sum()))(torch.randn(4, requires_grad=True))
+        return torch.autograd.grad(loss + view.sum(), [hidden, view])
+
+    assert_like_eager(scenario)

@@ -7,13 +7,14 @@ import signal
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import thunder
 import torch
 from torch import nn
 
 import thunder_amp
-from tests.helpers import assert_like_eager, unfused
+from tests.helpers import assert_like_eager, assert_same, unfused
 from thunder_amp import FallbackWarning
 
 X = torch.arange(1.0, 4.0)
@@ -273,3 +274,12 @@ def test_what_is_too_large_runs_eagerly(fn):
 def test_fullgraph_forbids_that_too():
     with pytest.raises(thunder_amp.UnsupportedError, match="would make more than 20,000 torch calls"):
         unfused(unrolled, fullgraph=True)(X)
+
+
+def test_only_what_is_read_of_an_array_is_guarded():
+    table = np.zeros((50, 4), np.float32)
+    fn = unfused(lambda: torch.from_numpy(table[1]) + float(table[2, 0]) + len(table))
+    for row, traces in ((0, 1), (3, 1), (1, 2), (2, 3)):
+        table[row] += 1
+        assert_same(fn(), torch.from_numpy(table[1]) + float(table[2, 0]) + 50)
+        assert thunder.cache_misses(fn) == traces

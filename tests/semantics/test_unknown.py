@@ -12,6 +12,7 @@ import functools
 import hashlib
 import inspect
 import io
+import itertools
 import json
 import logging
 import math
@@ -753,3 +754,89 @@ def test_a_lazy_module_is_traced_whole_once_it_is_initialized():
 def test_the_refusal_names_the_call(call):
     with pytest.raises(UnsupportedError, match="getcwd|get_rng_state|set_num_threads"):
         unfused(lambda: call(), fullgraph=True)()
+
+
+def test_set_grad_enabled_is_traced():
+    def fn(x):
+        with torch.set_grad_enabled(False):
+            frozen = x * 2
+        return frozen.requires_grad, torch.set_grad_enabled(True)(torch.sin)(x).requires_grad
+
+    assert_like_eager(lambda jit: jit(fn)(X.clone().requires_grad_()))
+
+
+class Scaling:
+    factor = 1
+
+    @classmethod
+    def __torch_function__(cls, fn, types, args, kwargs=None):
+        return args[0] * cls.factor
+
+
+def _holding(item):
+    array = np.empty(1, object)
+    array[0] = item
+    return array
+
+
+@may_fall_back
+@pytest.mark.parametrize(
+    ("make", "use", "change"),
+    [
+        (lambda: np.poly1d([1.0, 2.0]), lambda p: X * float(p(2.0)), lambda p: p.coeffs.fill(3)),
+        (lambda: np.ma.array([1.0, 2.0], mask=[0, 0]), lambda a: X * float(a.sum()), lambda a: a.mask.put(0, True)),
+        (lambda: _holding([1.0]), lambda a: X * sum(a[0]), lambda a: a[0].append(1.0)),
+        (lambda: type("Own", (Scaling,), {})(), lambda s: torch.add(X, s), lambda s: setattr(type(s), "factor", 2)),
+        (X.clone, lambda x: x.clone().apply_(math.sqrt), lambda x: x.add_(1)),
+        (X.clone, lambda x: x.clone().map_(x, max), lambda x: x.add_(1)),
+    ],
+)
+def test_objects_that_native_code_looks_into(make, use, change):
+    def scenario(jit):
+        fn, value = jit(use), make()
+        return fn(value), change(value), fn(value)
+
+    assert_like_eager(scenario)
+
+
+@may_fall_back
+def test_an_except_round_arithmetic_on_an_item():
+    def fn(x):
+        try:
+            return x * (1 / x.sum().item())
+        except ZeroDivisionError:
+            return x
+
+    assert_like_eager(lambda jit: list(map(jit(fn), (X, X * 0))))
+
+
+def test_cond_stays_one_call_unless_a_branch_uses_a_variable():
+    fn = unfused(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x + 1, (x,)))
+    assert_same([fn(X), fn(-X)], [X.sin(), 1 - X])
+    with pytest.raises(UnsupportedError, match="captures variables"):
+        unfused(lambda x: torch.cond(x.sum() > 0, lambda x: x * X, lambda x: x + 1, (x,)), fullgraph=True)(X)
+
+
+def test_a_callable_passes_through_the_built_ins_as_it_is():
+    layers = nn.Sequential(nn.Tanh())
+
+    def fn(f):
+        kept = collections.OrderedDict(a=f)["a"], next(itertools.repeat(f)), dict.fromkeys("a", f)["a"]
+        return *kept, functools.reduce(lambda a, b: a, [1], f), max([], default=f)
+
+    for value in (layers, layers[0], printed):
+        assert all(x is value for x in unfused(fn)(value))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.vmap(lambda v: v * 2),
+        lambda: torch.func.grad(lambda v: v.sin().sum()),
+        lambda: collections.defaultdict(lambda: 2).__getitem__,
+        pytest.param(lambda: functools.cache(lambda v: v * 2), marks=may_fall_back),
+        pytest.param(lambda: functools.partial(min, key=functools.cmp_to_key(lambda a, b: b - a)), marks=may_fall_back),
+    ],
+)
+def test_what_wraps_a_function_works_after_the_call(make):
+    assert_like_eager(lambda jit: jit(make)()(X))

@@ -62,7 +62,8 @@ class Backward:
         ]
         self.sources = Sources(capture, forward)
         readers = Counter(name for piece in pieces for name in piece.received)
-        self._graph = Graph(self._nodes, readers, self.sources, compile_kernels)
+        self._graph = Graph(self._nodes, readers, self.sources, compile_kernels, capture.readings)
+        self._read_late = [index for index, x in enumerate(saved) if x.name in capture.read_late]
         self._first_output = len(capture.forward.args)
         self._overwritten = {self._first_output + place: index for index, place in capture.cloned_inputs.items()}
         self._token_like = differentiable[0]
@@ -93,6 +94,8 @@ class Backward:
         """Gives the outputs their history. Grad mode must be on."""
         weights = [(lookup, [inputs[position] for position in positions]) for lookup, positions in self._lookups]
         call = Call(self._graph, late, weights)
+        if self._read_late:  # eager would not mind a write into these before the backward
+            saved = [x.data if index in self._read_late else x for index, x in enumerate(saved)]
         for index in self._leaves:
             outputs[index].requires_grad_()
         ends: list[Any] = [*inputs, *outputs, *[None] * len(self._nodes)]

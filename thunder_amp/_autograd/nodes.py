@@ -49,6 +49,7 @@ class Graph:
     readers: Counter[str]  # how many pieces receive each value
     sources: Sources
     compile_kernels: CompileKernels
+    readings: int | None  # their place among a call's late objects
     last_ran: dict[Runner, Present] | None = None  # None stands for all, with all their gradients
 
     @functools.cached_property

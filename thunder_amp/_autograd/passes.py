@@ -1,6 +1,7 @@
 """One run of autograd's engine through the nodes of one call."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from thunder_amp._autograd.forecast import prepare
 from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
 from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
+from thunder_amp._errors import FallbackWarning
 from thunder_amp._torch.autograd import (
     at_end_of_backward,
     backward_id,
@@ -156,6 +158,15 @@ class ReplayPass:
         return [self._gradients[piece.outputs].pop(target, None) for target in piece.targets]
 
 
+def _is_outdated(call: Call) -> bool:
+    """Whether a custom backward would now read other values than it was traced with. A replay runs its Python."""
+    if call.graph.readings is None or (changed := call.late[call.graph.readings].changed()) is None:
+        return False
+    message = f"A backward runs unfused, since a custom Function reads {changed}, which has changed since the forward."
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+    return True
+
+
 def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
     """In the pass of the running backward, which starts at the first node that the engine reaches."""
     call: Call = ctx.call
@@ -164,7 +175,7 @@ def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         for lookup, weights in call.weights:
             lookup.before_backward(weights)
         needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
-        if needs_replay or (call.meetings is not None and call.meetings.current()):
+        if needs_replay or (call.meetings is not None and call.meetings.current()) or _is_outdated(call):
             current = ReplayPass(call)
         elif call.graph.is_one_piece and cotangent is not None:
             return _run_alone(ctx, cotangent)

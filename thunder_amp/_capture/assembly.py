@@ -1,20 +1,24 @@
 """Puts a Capture together once the function has returned: its results, its backward and its epilogue."""
 
 import contextlib
+import functools
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from thunder_amp._capture import ending
+from thunder_amp._capture.aliases import Aliases
 from thunder_amp._capture.backward import Arrival, Backward, autograd_nodes, flat
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.rebuild import Builder
+from thunder_amp._capture.python.rebuild import Builder, holds_fakes
 from thunder_amp._capture.python.torch_api import TorchApi
+from thunder_amp._capture.python.watch import Readings
 from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import Script, write_script
 from thunder_amp._capture.tensors.calls import Calls
@@ -67,6 +71,30 @@ class Assembly:
         self._late.append((Handle(self.names.numbered("late")), code))
         return self._late[-1][0]
 
+    def is_fixed(self, value: Any) -> bool:
+        """Whether it is the same object in each call."""
+        source = self.guards.source(value)
+        return source is not None and source.pinned
+
+    def is_from_outside(self, value: Any) -> bool:
+        return self.guards.source(value) is not None
+
+    def for_replay(self, value: Any) -> Any:
+        """What stands for an object that a custom backward can reach, since each call may have its own."""
+        is_made = id(value) in self.machine.created or isinstance(value, (FunctionType, MethodType, functools.partial))
+        if self.is_fixed(value) or not (is_made or self.is_from_outside(value)):
+            return value
+        if holds_fakes(value, self.guards):
+            raise UnsupportedError("a custom Function that keeps tensors inside an object of its own")
+        code = self._late_builder.build(value)
+        return self._add_late(lambda: code)
+
+    def _take_readings(self) -> int | None:
+        if not (reads := list(self.guards.watch.reads.values())):
+            return None
+        self._add_late(lambda: f"{self.guards.constant(Readings)}({self._late_builder.build(reads)})")
+        return len(self._late) - 1
+
     def _variable_of(self, source: Input) -> str:
         return self.guards.adopt(source.real, source.path).variable
 
@@ -101,19 +129,24 @@ class Assembly:
         written = {
             index: outputs.index(x.fake) for index, x in enumerate(self.fakes.inputs.values()) if id(x) in cloned
         }
+        aliases = self._aliases() if autograd and torch.is_grad_enabled() else {}
         named_outputs = outputs.named()
         forward_ops, recorder.ops = recorder.ops, []
 
         differentiable = [autograd and getattr(x, "grad_fn", None) is not None for x in outputs.fakes]
-        kinds = outputs.kinds(differentiable)
+        differentiable = [flag and index not in aliases for index, flag in enumerate(differentiable)]
+        kinds = outputs.kinds(differentiable, aliases)
         roots = [x for x, flag in zip(outputs.fakes, differentiable, strict=True) if flag]
         cotangents = ending.make_cotangents(recorder, roots)
         named_cotangents = [recorder.name_of(x) for x in cotangents]
         nodes = autograd_nodes(roots)
         recorder.history.check_seals(roots, nodes)
         with self.fakes.scratch():
-            script = write_script(recorder, forward_ops, outputs.fakes, nodes) if roots else Script()
+            own_outputs = [None if index in aliases else x for index, x in enumerate(outputs.fakes)]
+            script = write_script(recorder, forward_ops, own_outputs, nodes, self) if roots else Script()
+        used_by_forward = len(self.fakes.inputs)
         of_inputs, of_outputs = self._record_backward(kinds, cotangents) if roots else ([], [])
+        readings = self._take_readings()
         late_code += [code() for _, code in self._late[len(late_code) :]]
         self._refuse_used_handles()
 
@@ -136,7 +169,8 @@ class Assembly:
             for index, place in written.items()
             if not kinds[place].has_cotangent
         ]
-        epilogue = [*copies, *builder.lines, *self._late_builder.lines]
+        views = ["out = list(out)", *aliases.values()] if aliases else []
+        epilogue = [*copies, *views, *builder.lines, *self._late_builder.lines]
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
         return Capture(
             forward=Trace(
@@ -156,9 +190,15 @@ class Assembly:
             input_code=[*map(self._variable_of, inputs), *(symbol.name for symbol in symbols)],
             epilogue=[*epilogue, f"return {returned}"],
             constants=self.guards.constants,
+            readings=readings,
+            read_late=[source.value.name for source in inputs[used_by_forward:]],
             sizes=self.fakes.sizes,
             interpreter_log=self.machine.frames.runtime.interp_log,
         )
+
+    def _aliases(self) -> dict[int, str]:
+        variables = list(map(self._variable_of, self.fakes.inputs.values()))
+        return Aliases(self.recorder, self.outputs.fakes, self.guards.constant).lines(variables)
 
     def _place_hooks(self, builder: Builder) -> None:
         """A hooked tensor becomes an output, and its real counterpart gets the hook, unless it was overwritten."""

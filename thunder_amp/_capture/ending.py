@@ -1,7 +1,7 @@
 """After the function has returned: decide what the traces take and give."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -71,9 +71,9 @@ class Outputs:
         self.fakes.append(value)
         return len(self.fakes) - 1
 
-    def kinds(self, differentiable: list[bool]) -> list[OutputKind]:
+    def kinds(self, differentiable: list[bool], taken_again: Collection[int]) -> list[OutputKind]:
         tensors = [
-            *self.fakes,
+            *(x for index, x in enumerate(self.fakes) if index not in taken_again),
             *(
                 source.fake
                 for source in self._recorder.fakes.inputs.values()

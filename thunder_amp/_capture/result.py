@@ -52,6 +52,11 @@ class Capture:
     epilogue: list[str]
     constants: dict[str, Any]
 
+    # A custom backward reads its surroundings when it runs: the place of their `Readings` in `late`, and the names of
+    # the inputs that only the backward uses.
+    readings: int | None
+    read_late: list[str]
+
     sizes: SizeHistory
     interpreter_log: list[Any]
     # Those whose state is put back before a call that failed on its values is made again eagerly.

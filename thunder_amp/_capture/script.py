@@ -1,21 +1,23 @@
 """The forward as autograd saw it. Replayed with autograd on, it gives the graph that eager would have made."""
 
 import copy
+import operator
 import types
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from thunder_amp._capture.backward import flat, is_custom
+from thunder_amp._capture.python.literals import NUMBER_TYPES
 from thunder_amp._capture.tensors.history import Edge, ModuleHooks, Origin, View
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Number, Op, Value, leaves
+from thunder_amp._ir import Handle, Number, Op, Value
 from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, saves_result, set_grad_mode
-from thunder_amp._torch.pytree import tree_leaves, tree_map
+from thunder_amp._torch.pytree import tree_flatten, tree_leaves, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class OpStep:
 
 @dataclass(frozen=True)
 class FunctionStep:
-    """A custom Function whose forward's ops have run. In its state, Links stand for tensors and Numbers for sizes."""
+    """A custom Function whose forward's ops have run. Links, Numbers and Handles stand for each call's own state."""
 
     number: int
     backward: types.FunctionType
@@ -82,9 +84,17 @@ class Script:
     obstacle: str | None = None  # why there can be no replay
 
 
+class Objects(Protocol):
+    """What the capture knows of Python objects."""
+
+    def is_fixed(self, value: Any) -> bool: ...
+    def is_from_outside(self, value: Any) -> bool: ...
+    def for_replay(self, value: Any) -> Any: ...
+
+
 class _Writer:
-    def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any]) -> None:
-        self.recorder, self.history = recorder, recorder.history
+    def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any], objects: Objects) -> None:
+        self.recorder, self.history, self.objects = recorder, recorder.history, objects
         self.inputs = {id(x.fake) for x in recorder.fakes.inputs.values() if x.edge is not None}
         tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
         self.output_edges = {(x.grad_fn, x.output_nr): index for index, x in tensors if not x.is_leaf}
@@ -120,16 +130,24 @@ class _Writer:
 
     def _template(self, state: Any) -> Any:
         def stand_in(x: Any) -> Any:
-            return self.link_to(x) if self.recorder.fakes.owns(x) else Number.of(x)
+            if self.recorder.fakes.owns(x):
+                return self.link_to(x)
+            return Number.of(x) if type(x) in NUMBER_TYPES else self.objects.for_replay(x)
 
-        def holds_fakes(x: Any) -> bool:
-            return any(map(self.recorder.fakes.owns, leaves(getattr(x, "__dict__", None))))
+        items, structure = tree_flatten(state, is_leaf=self.objects.is_from_outside)
+        stand_ins = list(map(stand_in, items))
+        return state if all(map(operator.is_, items, stand_ins)) else tree_unflatten(stand_ins, structure)
 
-        items = tree_leaves(state)
-        if any(holds_fakes(x) for x in items if not isinstance(x, (torch.Tensor, type, types.ModuleType))):
-            raise UnsupportedError("a custom Function that keeps tensors inside an object of its own")
-        computed = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-        return tree_map(stand_in, state) if any(isinstance(x, computed) for x in items) else state
+    def _closure(self, backward: types.FunctionType) -> dict[int, Any]:
+        closure = {}
+        for index, cell in enumerate(getattr(backward, "__closure__", None) or ()):
+            contents = cell.cell_contents
+            state = _in_callers_grad_mode(contents)
+            if not self.objects.is_fixed(cell):
+                state = self._template(state)
+            if state is not contents:
+                closure[index] = state
+        return closure
 
     def _input(self, edge: Edge) -> Link:
         if edge in self.names:
@@ -144,15 +162,13 @@ class _Writer:
         saved = self.history.saved.get(node) or saved_by(node)
         if not all(x is None or isinstance(x, torch.Tensor) for x in saved):
             raise UnsupportedError(f"the registered backward of {function.__name__} inside a checkpoint")
-        cells = {index: cell.cell_contents for index, cell in enumerate(getattr(backward, "__closure__", None) or ())}
-        closure = {index: self._template(_in_callers_grad_mode(x)) for index, x in cells.items()}
         edges = (edge for edge in node.next_functions if edge[0] is not None)
         return FunctionStep(
             number,
             backward,
-            closure={index: x for index, x in closure.items() if x is not cells[index]},
+            closure=self._closure(backward),
             attributes={name: self._template(x) for name, x in vars(node).items()},
-            saved=[None if x is None else self.link_to(x) for x in saved],
+            saved=[None if x is None else self.link_to(self.recorder.fake(x)) for x in saved],
             inputs=[self._input(next(edges)) if needed else None for needed in node.needs_input_grad],
             results=[self.names.get((node, index)) for index in range(count_results(node))],
             sees_none=node in self.history.sees_none,
@@ -200,9 +216,11 @@ def _in_callers_grad_mode(value: Any) -> Any:
     return torch.fx.GraphModule(value, graph)
 
 
-def write_script(recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any]) -> Script:
+def write_script(
+    recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any], objects: Objects
+) -> Script:
     """Needs the graph `nodes` as the forward left it."""
-    writer, history = _Writer(recorder, outputs, nodes), recorder.history
+    writer, history = _Writer(recorder, outputs, nodes, objects), recorder.history
     inputs = [source.real for source in recorder.fakes.inputs.values()]
     names = {id(fake): value.name for fake, value in recorder.named_fakes()}
     script = Script(

@@ -179,6 +179,7 @@ class _Session:
                 raise
             with no_function_modes():
                 guard_input(self.guards, source, added.value.meta)
+            self.guards.originals[id(added.fake)] = real
         return self.fakes.inputs[id(real)]
 
     # The steps of a capture.

@@ -37,7 +37,7 @@ def _harmless_errors(capture: Capture, pipeline: Pipeline) -> tuple[type[Excepti
     is_custom = any(getattr(getattr(x, "operator", x), "namespace", "aten") not in ("aten", "prims") for x in operators)
     if is_custom or pipeline.writes_inputs:
         return (InputsError,)
-    return RuntimeError, IndexError, ValueError
+    return RuntimeError, IndexError, ValueError, ArithmeticError
 
 
 def _random_states(generators: Sequence[torch.Generator]) -> list[tuple[torch.Generator, torch.Tensor]]:

@@ -249,7 +249,7 @@ class Replay:
         return self._values[x.name] if isinstance(x, Handle) else x
 
     def _fill(self, state: Any) -> Any:
-        is_template = any(isinstance(x, (Link, Number)) for x in tree_leaves(state))
+        is_template = any(isinstance(x, (Link, Number, Handle)) for x in tree_leaves(state))
         return tree_map(self._evaluate, state) if is_template else state
 
     def _apply_function(self, step: FunctionStep) -> None:

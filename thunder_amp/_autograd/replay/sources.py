@@ -73,7 +73,7 @@ class Sources:
         script, inputs = self._capture.script, self._capture.forward.args
         if script.obstacle is not None:
             raise UnsupportedError(
-                f"A backward with create_graph=True or with batched gradients cannot pass through {script.obstacle} "
+                f"This backward must replay the forward, as for create_graph=True, and cannot pass {script.obstacle} "
                 "in a compiled function. Leave that part uncompiled."
             )
         kept = dict(zip(self._kept, held.kept, strict=True))

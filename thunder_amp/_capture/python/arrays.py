@@ -15,6 +15,11 @@ def is_buffer(value: Any) -> bool:
     return isinstance(value, _BUFFERS) or type(value).__module__ == "array"
 
 
+def holds_objects(buffer: Any) -> bool:
+    """As its items, or beside them as a masked array does."""
+    return bool(getattr(buffer, "__dict__", None)) or _as_array(buffer).dtype.hasobject
+
+
 def _as_array(buffer: Any) -> np.ndarray:
     return np.asarray(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer))
 

@@ -37,6 +37,17 @@ def find(kind: type, name: str, after: type | None = None) -> tuple[Any, type]:
     return MISSING, kind
 
 
+def _of_class(kind: type, name: str) -> Any:
+    return find(kind, name)[0]
+
+
+def _field(obj: Any, name: str) -> Any:
+    try:
+        return getattr(obj, name, None)
+    except ValueError:  # an empty cell
+        return None
+
+
 def of_memory(tensor: torch.Tensor, name: str) -> Any:
     """An attribute in which a fake may differ from its tensor. It is a function so that it can have a lookaside."""
     return getattr(tensor, name)
@@ -56,7 +67,9 @@ class Attributes:
         """Native code may call the instance's methods, and so read any of its attributes."""
         obj, kind = source.value, type(source.value)
         if not (is_interpreted_class(kind) or kind is types.SimpleNamespace) or isinstance(obj, torch.nn.Module):
-            return self._guards.pin(source)
+            self._guards.pin(source)
+            if not (within(kind.__module__, ("numpy", "scipy")) and _can_change(kind)):  # as a sparse matrix can
+                return
         source.contents_guarded = True
         if kind.__hash__ is object.__hash__:  # its identity may show too
             self._guards.identity_matters(obj)
@@ -70,6 +83,8 @@ class Attributes:
     def of_class(self, kind: type, name: str, after: type | None = None) -> Any:
         """`find`, guarded."""
         value, owner = find(kind, name, after)
+        if value is not MISSING and _can_change(kind) and id(kind) not in self._created and not name.startswith("__"):
+            self._guards.watch.note(f"{kind.__qualname__}.{name}", _of_class, kind, name)
         if value is not MISSING and after is not None:
             self._not_hidden(kind.__mro__[kind.__mro__.index(after) + 1 :], owner, name)
         kind = kind if after is None else owner
@@ -222,8 +237,12 @@ class Attributes:
         """An attribute that C code holds or works out."""
         source = self._guards.source(obj)
         value = getattr(obj, name, MISSING)
-        if source is not None and name not in source.written:
-            path = source.path if name == "cell_contents" else f"{source.path}.{name}"
+        if source is None:
+            return getattr(obj, name) if value is MISSING else value
+        path = source.path if name == "cell_contents" else f"{source.path}.{name}"
+        if _field(obj, name) is value:
+            self._guards.watch.note(path, _field, obj, name)
+        if name not in source.written:
             if value is MISSING:
                 self._guards.require(f"not hasattr({source.variable}, {name!r})", f"{path} now exists")
             elif getattr(obj, name) is value or is_literal(value):
@@ -242,19 +261,20 @@ class Attributes:
         raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
 
     def _of_tensor(self, tensor: torch.Tensor, name: str) -> Any:
-        is_fake = isinstance(tensor, FakeTensor) and self._guards.source(tensor) is None
-        kind = torch.Tensor if is_fake else type(tensor)
+        original = self._guards.original(tensor)
+        is_fake = isinstance(original, FakeTensor) and self._guards.source(original) is None
+        kind = torch.Tensor if is_fake else type(original)
         if name == "__class__":
             return kind
         if name in ("_version", "_base"):
             return self._call(of_memory, tensor, name)
         found = find(kind, name)[0]
-        if (source := self._guards.source(tensor)) is not None:
+        if (source := self._guards.source(original)) is not None:
             if name == "grad":
                 with no_function_modes():
-                    return self._guards.read(f"{source.variable}.grad", tensor.grad, f"{source.path}.grad")
+                    return self._guards.read(f"{source.variable}.grad", original.grad, f"{source.path}.grad")
             if found is MISSING or is_interpreted(found) or is_interpreted(getattr(found, "fget", None)):
-                return self.get_plainly(tensor, name)
+                return self.get_plainly(original, name)
         return getattr(tensor, name)
 
     def _of_super(self, proxy: Any, name: str) -> Any:
@@ -286,6 +306,7 @@ class Attributes:
 
     def set(self, obj: Any, name: str, value: Any) -> None:
         """`setattr`, or `delattr` if the value is MISSING."""
+        obj = self._guards.original(obj)
         hook = "__delattr__" if value is MISSING else "__setattr__"
         if (method := self.special(obj, hook)) is not None:
             self._call(method, obj, name, *(() if value is MISSING else (value,)))

@@ -34,6 +34,7 @@ def _refuse(what: str, /, *_: Any, **__: Any) -> NoReturn:
 class AutogradApi:
     def __init__(self, machine: Machine, recorder: Recorder, torch_api: TorchApi) -> None:
         self._machine, self._guards, self._recorder, self._torch_api = machine, machine.guards, recorder, torch_api
+        self._reentrant_depth = 0
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         if fn is getattr(torch.autograd.Function.apply, "__func__", MISSING):
@@ -42,6 +43,8 @@ class AutogradApi:
             return self._checkpoint
         if fn is torch.autograd.function.FunctionCtx.set_materialize_grads:
             return self._set_materialize_grads
+        if fn is torch.is_grad_enabled and self._reentrant_depth and not self._is_torch_asking():
+            return functools.partial(_refuse, "Asking for grad mode inside a reentrant checkpoint")
         if fn is torch.autograd.grad:
             return self._grad
         if fn is torch.autograd.graph.saved_tensors_hooks.__enter__:
@@ -67,9 +70,18 @@ class AutogradApi:
         for name in _METHODS:
             if (method := get(name)) is not getattr(torch.autograd.Function, name):
                 interpreted = self._torch_api.inside(self._torch_api.modules, self._machine.callback(method))
+                if name in ("backward", "vjp"):
+                    interpreted = self._watched(interpreted)
                 members[name] = staticmethod(functools.wraps(method)(self._noting_saved(interpreted)))
         twin: Any = type(function)(function.__name__, (torch.autograd.Function,), members)
         return twin.apply(*map(self._recorder.fake, args), **{key: self._recorder.fake(x) for key, x in kwargs.items()})
+
+    def _watched(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with self._guards.watch.on():
+                return backward(*args)
+
+        return call
 
     def _noting_saved(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -89,7 +101,16 @@ class AutogradApi:
         run = self._torch_api.inside(self._torch_api.modules, self._machine.callback(function))
         if "context_fn" in kwargs:
             kwargs["context_fn"] = self._machine.callback(kwargs["context_fn"])
-        return checkpoint(self._recorder, run, *args, **kwargs)
+        is_reentrant = kwargs.get("use_reentrant") is not False  # eager runs that kind without grad at first
+        try:
+            self._reentrant_depth += is_reentrant
+            return checkpoint(self._recorder, run, *args, **kwargs)
+        finally:
+            self._reentrant_depth -= is_reentrant
+
+    def _is_torch_asking(self) -> bool:
+        """Its layers only choose between kernels by the answer."""
+        return within(self._machine.frames.stack[-1].globals.get("__name__", ""), ("torch",))
 
     def _grad(self, *args: Any, **kwargs: Any) -> Any:
         """A trace's inputs have no history and no hooks, so the gradient must not depend on either."""
@@ -103,6 +124,7 @@ class AutogradApi:
             nodes = autograd_nodes(outputs)
             with_history = [source for source in inputs if source.first_grad_fn in nodes]
             for source in inputs:
+                self._guards.identity_matters(source.real)  # one tensor in two places would get both gradients
                 if any(x is source.fake and x.grad_fn is source.first_grad_fn for x in asked):
                     self._require_plain_gradient(source, with_history)
         return torch.autograd.grad(*args, **kwargs)

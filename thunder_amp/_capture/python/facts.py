@@ -8,6 +8,7 @@ from typing import Any
 
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import base_container
+from thunder_amp._capture.python.watch import items_of
 
 # An iteration over more items than this is guarded as it goes, for as many, and only then as a whole.
 FEW_ITEMS = 64
@@ -15,7 +16,8 @@ FEW_ITEMS = 64
 
 def untouched(guards: Guards, container: Any) -> Source | None:
     """The source of a container of which single facts can be guarded, in place of all its contents."""
-    source = guards.source(container)
+    if (source := guards.source(container)) is not None:
+        guards.watch.note(source.path, items_of, container)
     return source if source is not None and source.journal is None and not source.contents_guarded else None
 
 
@@ -47,6 +49,7 @@ def length(guards: Guards, container: Any) -> Any:
     source, base = guards.source(container), base_container(container)
     if source is None:
         return base.__len__(container)
+    guards.watch.note(f"len({source.path})", base.__len__, container)
     growth = 0 if source.journal is None else source.journal.growth()
     if growth is None or source.contents_guarded:
         guards.contents(source)

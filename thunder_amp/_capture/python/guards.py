@@ -21,9 +21,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_amp._capture.python.arrays import Arrays, is_buffer, same_array
+from thunder_amp._capture.python.arrays import Arrays, holds_objects, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
 from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGLETONS, is_literal, same
+from thunder_amp._capture.python.watch import Watch, items_of
+from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._ir import Number
 from thunder_amp._torch.plain import Likeness
 
@@ -73,7 +75,9 @@ class GuardStep(NamedTuple):
 class Guards:
     def __init__(self, symbolize: Callable[[str, Any], Any], guard_state: Callable[[Source], None]) -> None:
         """`guard_state` guards an instance that native code looks into."""
-        self.arrays = Arrays()
+        self.arrays, self.watch = Arrays(), Watch()
+        self.originals: dict[int, torch.Tensor] = {}  # the tensors from outside, by the ids of their fakes
+        self.callbacks: dict[Any, Any] = {}  # what native code got in place of a callable, and that callable
         self.steps: list[GuardStep] = []
         self.checks: list[Check] = []
         self.constants: dict[str, Any] = {"same": same, "same_array": same_array, "parameters": Likeness()}
@@ -129,6 +133,10 @@ class Guards:
 
     def source(self, value: Any) -> Source | None:
         return self._sources.get(id(value))
+
+    def original(self, value: Any) -> Any:
+        """Torch hands a custom Function or a checkpoint the fake of its argument. It must pass for the tensor."""
+        return self.originals.get(id(value), value)
 
     def adopt(self, value: Any, path: str) -> Source:
         """Know an object that is the same one on every call, such as a class or a module's globals."""
@@ -235,8 +243,10 @@ class Guards:
     def item(self, container: Any, key: Any) -> Any:
         """`container[key]` for a dict, or MISSING, without calling a subclass's methods."""
         value = dict.get(container, key, MISSING)
-        source = self.source(container)
-        if source is None or source.contents_guarded or key in source.written:
+        if (source := self.source(container)) is None:
+            return value
+        self.watch.note(_item_path(source, key), dict.get, container, key)
+        if source.contents_guarded or key in source.written:
             return value
         if key in source.items:
             return source.items[key]
@@ -263,6 +273,7 @@ class Guards:
         """Guard all that a container held before the call."""
         if source.journal is not None:
             source.journal.catch_up()
+        self.watch.note(source.path, items_of, source.value)
         if source.contents_guarded:
             return
         source.contents_guarded = True
@@ -321,9 +332,18 @@ class Guards:
 
     def _buffer(self, source: Source) -> None:
         if not source.contents_guarded:
+            if holds_objects(source.value):
+                raise unguardable(f"{source.path}, an array that holds more than numbers")
             source.contents_guarded = True
             copy = self.constant(self.arrays.watch(source.value, source.path))
             self.require(f"same_array({source.variable}, {copy})", f"the values of {source.path} changed")
+
+    def part_of_array(self, source: Source, key: Any) -> Any:
+        """`array[key]`, which costs the guards no more than its own size."""
+        array, code, path = source.value, f"{source.variable}[{self.constant(key)}]", f"{source.path}[{key!r}]"
+        if is_literal(part := array[key]):  # a view of it, since a tensor that is written may share its memory
+            self.arrays.watch(array[(*key, ...) if type(key) is tuple else (key, ...)], path)
+        return self.read(code, part, path)
 
     def pin(self, source: Source) -> None:
         if not source.pinned:
@@ -343,6 +363,8 @@ class Guards:
 
     def hashed(self, key: Any) -> None:
         """`key` is looked up in a set or a dict, or put into one."""
+        if id(key) in self.originals:
+            raise UnsupportedError("A tensor that torch has handed to a callback is used as a key.")
         if isinstance(key, tuple):
             self.escape(key)
             for part in key:
@@ -356,7 +378,9 @@ class Guards:
         for source in self._sources.values():
             vars(source).clear()
         self._sources.clear()
-        self.arrays = Arrays()
+        self.originals.clear()
+        self.callbacks.clear()
+        self.arrays, self.watch = Arrays(), Watch()
 
     def finish(self, symbols: list[Number], conditions: str | None) -> None:
         """Add the checks that span several values."""

@@ -43,6 +43,9 @@ _ITERATING = (
     "_heapq",
     "_bisect",
 )
+# Which of their arguments they only keep or hand back, and which keywords they do more with.
+_KEPT_ARGUMENT = {"repeat": 0, "defaultdict": 0, "fromkeys": 1, "reduce": 2}
+_USED_KEYWORDS = ("key", "func", "mycmp", "iterable", "data", "selectors")
 _HASHES = ("_hashlib", "_blake2")
 # These call the functions that they are given.
 _CALLING_BACK = ("numpy", "scipy", "re", "json")
@@ -190,13 +193,14 @@ class Machine:
             unknown.refuse(self.guards, fn, origin, args, kwargs)
         if module == "weakref" and isinstance(fn, type) and any(map(_is_callback, args[1:])):
             raise UnsupportedError("The callback of a weak reference would run only while tracing.")
-        if within(module, _CALLING_BACK) or origin.name.endswith((".apply_", ".map_", ".map2_")):
+        if within(module, _CALLING_BACK):
             args = tuple(self.callback(x) if _is_callback(x) else floats.fixed(x) for x in args)
             kwargs = {key: self.callback(x) if _is_callback(x) else floats.fixed(x) for key, x in kwargs.items()}
         iterating = module in _ITERATING and getattr(fn, "__name__", "") != "__get__"  # it binds the very object
         if iterating and not (isinstance(fn, type) and issubclass(fn, (BaseException, functools.partial, property))):
-            args = tuple(self.watched(arg) for arg in args)
-            kwargs = {key: self.watched(arg) for key, arg in kwargs.items()}
+            kept = _KEPT_ARGUMENT.get(getattr(fn, "__name__", ""))
+            args = tuple(arg if index == kept else self.watched(arg) for index, arg in enumerate(args))
+            kwargs = {key: self.watched(arg) if key in _USED_KEYWORDS else arg for key, arg in kwargs.items()}
         if fn is set or fn is frozenset:
             args = tuple(self.call(list, arg) for arg in args)
             self.guards.hashed(tuple(args[0] if args else ()))
@@ -223,8 +227,10 @@ class Machine:
         """`fn` for native code to call: it is interpreted all the same."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return self.call(fn, *args, **kwargs)
+            is_over = not vars(self)  # an object of C's has kept it
+            return fn(*args, **kwargs) if is_over else self.call(fn, *args, **kwargs)
 
+        self.guards.callbacks[call] = fn
         return call
 
     def watched(self, value: Any) -> Any:

@@ -86,13 +86,14 @@ _NOT_PURE = re.compile(
     | _?decimal:setcontext | inspect:(stack|trace|get\w+frames) | traceback:(print_\w+|\w+_stack)
     | json:(dump|load) | importlib:reload | importlib\.resources[\w.]*:.+
     | (numpy|scipy)[\w.]*:(\w+\.)?(load\w*|save\w*|\w*fromtxt|fromfile|tofile|dump|\w*memmap|set\w*(err|options)|rvs)
-    | scipy\.(io|datasets)[\w.]*:.+ | (scipy[\w.]*|numpy\.matlib):rand(n|om\w*)? | weakref:finalize
+    | scipy\.(io|datasets|cluster|stats\._(qmc|kde|resampling))[\w.]*:.+ | sympy\.core\.random:.+
+    | ((scipy|sympy)[\w.]*|numpy\.matlib):(\w+\.)?rand\w* | weakref:finalize
     """,
     re.VERBOSE,
 )
 _QUESTION = re.compile(
     r"""
-      torch[\w.]*:_?((get|is|are|has|current)_\w+|\w+_enabled|initial_seed|device_count)
+      torch[\w.]*:_?((get|is|are|has|current)_\w+|(?!_?set_)\w+_enabled|initial_seed|device_count)
     | torch\._C:Generator\.initial_seed
     | _thread:get_(ident|native_id) | (posix|nt):(getpid|cpu_count|sched_getaffinity)
     | sys:get(recursionlimit|trace|profile)

@@ -15,11 +15,11 @@ from thunder_amp._torch.tracing import FakeTensor
 _SHOW_ALL = {"__dict__", "vars", "globals"}
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _names_in(constant)
+            yield from names_in(constant)
         elif type(constant) is str:  # as for `getattr`
             yield constant
 
@@ -29,7 +29,7 @@ def _held_by(value: Any) -> list[Any]:
     kind = type(value)
     if kind is types.FunctionType:
         cells = (cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
-        named = (value.__globals__.get(name) for name in _names_in(value.__code__))
+        named = (value.__globals__.get(name) for name in names_in(value.__code__))
         return [*cells, *named, value.__defaults__, value.__kwdefaults__]
     if kind is types.MethodType:
         return [value.__func__, value.__self__]
@@ -69,7 +69,7 @@ def may_reach_fakes(function: Any, arguments: list[Any]) -> bool:
             seen[id(value)] = value
             if is_literal(value) or (is_function and (not is_interpreted(value) or within(home(value), ("torch",)))):
                 continue
-            names.update(_names_in(value.__code__) if is_function else ())
+            names.update(names_in(value.__code__) if is_function else ())
             waiting += _held_by(value)
             if issubclass(type(value), torch.nn.Module) and not any(value is x for x in arguments[:1]):  # not `self`
                 waiting += [type(value).forward, *vars(value).get("_modules", {}).values()]

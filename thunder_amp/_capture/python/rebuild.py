@@ -26,6 +26,7 @@ from thunder_amp._torch.tracing import FakeTensor
 
 _RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NOT_MADE_HERE = (types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+_COPIED_BY_WRAPS = ("__module__", "__name__", "__qualname__", "__doc__")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -61,6 +62,14 @@ def holds_fakes(value: Any, guards: Guards) -> bool:
     return False
 
 
+def _can_make(new: Callable[[type], Any], kind: type) -> bool:
+    try:
+        new(kind)
+    except TypeError:  # its state lies in C
+        return False
+    return True
+
+
 class Builder:
     def __init__(self, guards: Guards, created: dict[int, Any], computed: Callable[[Any], str], prefix: str) -> None:
         """`computed` gives the code for a tensor or a symbolic number. `created` has the objects made while tracing."""
@@ -85,6 +94,8 @@ class Builder:
         guards, kind = self._guards, type(value)
         if id(value) in self._built:
             return self._built[id(value)][1]
+        if kind is types.FunctionType and value in guards.callbacks:  # it works only while tracing
+            return self.build(guards.callbacks[value])
         if not issubclass(kind, _RUN_TIME) and holds_fakes(value if issubclass(kind, type) else kind, guards):
             raise UnsupportedError("A class that holds a computed tensor leaves the function.")
         if (source := guards.source(value)) is not None:
@@ -133,12 +144,10 @@ class Builder:
             raise UnsupportedError(f"A {kind.__name__} object leaves the function. Return a list or a tensor.")
         is_made_here = (id(value) in self._created and not issubclass(kind, type)) or kind is types.SimpleNamespace
         if is_made_here or holds_fakes(value, guards):
-            if not is_made_here and kind.__new__ is not object.__new__:
-                raise UnsupportedError(f"A {kind.__name__} object that holds a computed tensor leaves the function.")
-            new = guards.constant(
-                types.SimpleNamespace.__new__ if isinstance(value, types.SimpleNamespace) else object.__new__
-            )
-            return self._state(value, self._assign(value, f"{new}({guards.constant(kind)})"))
+            make: Any = types.SimpleNamespace.__new__ if isinstance(value, types.SimpleNamespace) else object.__new__
+            if not (is_made_here or kind.__new__ is object.__new__) or not _can_make(make, kind):
+                raise UnsupportedError(f"A {kind.__name__} object leaves the function, and cannot be made again.")
+            return self._state(value, self._assign(value, f"{guards.constant(make)}({guards.constant(kind)})"))
         return guards.constant(value)
 
     def _container(self, value: Any) -> str:
@@ -175,6 +184,8 @@ class Builder:
         parts = constant(function.__code__), constant(function.__globals__), "None", self.build(function.__defaults__)
         variable = self._assign(function, f"{constant(types.FunctionType)}({', '.join(parts)}, ({self._items(cells)}))")
         self.lines.append(f"{variable}.__kwdefaults__ = {self.build(function.__kwdefaults__)}")
+        if hasattr(function, "__wrapped__"):
+            self.lines += [f"{variable}.{name} = {getattr(function, name)!r}" for name in _COPIED_BY_WRAPS]
         for cell in unfilled:
             if cell != types.CellType():
                 self.lines.append(f"{self.build(cell)}.cell_contents = {self.build(cell.cell_contents)}")

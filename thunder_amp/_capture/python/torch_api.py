@@ -11,11 +11,13 @@ import torch.utils.checkpoint
 from torch.nn.modules import module as nn_module
 from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
+from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.lookaside import Lookaside, Table
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.memory import Memory
 from thunder_amp._capture.python.modes import Modes
 from thunder_amp._capture.python.native import home, is_interpreted, within
+from thunder_amp._capture.python.reach import names_in
 from thunder_amp._capture.python.seeds import Seeds
 from thunder_amp._capture.python.settings import Settings
 from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
@@ -58,6 +60,14 @@ def uncompiled(fn: Any) -> Any:
 
 def is_disabled(fn: types.FunctionType) -> bool:
     return bool(fn.__dict__.get("_torchdynamo_disable")) and within(home(fn), ("torch._dynamo",))
+
+
+def _captures_variables(fn: Any) -> bool:
+    """Whether it may use more than its arguments, literals and libraries. A tensor among that would get no gradient."""
+    if not is_interpreted(fn):
+        return isinstance(fn, (types.MethodType, functools.partial)) or is_interpreted(type(fn).__call__)
+    used = [*map(fn.__globals__.get, names_in(fn.__code__)), *(fn.__defaults__ or ())]
+    return bool(fn.__closure__) or not all(is_literal(x) or isinstance(x, types.ModuleType) for x in used)
 
 
 class TorchApi:
@@ -124,7 +134,7 @@ class TorchApi:
         """`torch.cond`, `associative_scan` and their like stay one call, which runs its callbacks each time."""
         self._guards.escape((args, kwargs), pin=True)
         for callback in filter(callable, leaves((args, kwargs))):
-            if getattr(callback, "__closure__", None) or isinstance(callback, (types.MethodType, functools.partial)):
+            if _captures_variables(callback):
                 raise UnsupportedError(f"{fn.__name__} gets a function that captures variables. Pass them as operands.")
         return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
 
@@ -180,6 +190,8 @@ class TorchApi:
                 f"{path} is a DistributedDataParallel, which must run outside the trace. Compile the module, not a "
                 "function that calls it: thunder_amp.jit(model)."
             )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UnsupportedError("A TorchScript module cannot be traced.")
         if is_sharded(module):
             raise UnsupportedError(
                 f"{path} has a fully_shard of its own, which must run outside the trace. Compile each sharded block, "

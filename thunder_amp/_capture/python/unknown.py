@@ -1,5 +1,6 @@
 """The one test that a call must pass to run natively. `native.py` has the lists."""
 
+import io
 import random
 import types
 from typing import Any
@@ -54,6 +55,8 @@ def _is_present_time(value: Any) -> bool:
 
 def refuse_outer_iterator(guards: Guards, value: Any) -> None:
     if (source := guards.source(value)) is not None and hasattr(type(value), "__next__"):
+        if isinstance(value, io.IOBase):
+            raise unguardable(f"the file {source.path}")
         raise UnsupportedError(f"The iterator {source.path} comes from outside, and its items cannot be guarded.")
 
 

@@ -112,6 +112,9 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if (handler := special.HANDLERS.get(fn)) is not None:
             return handler(self.host, fn, *args, **kwargs)
+        for kind in types:
+            if not issubclass(kind, torch.Tensor):
+                raise UnsupportedError(f"{call_name(fn)} gets a {kind.__name__}, which has torch functions of its own.")
         if not tensors_in((args, kwargs)) and call_name(fn).startswith("_set_"):  # grad mode and its like
             return fn(*args, **kwargs)
         reals = {id(self.recorder.fake(x)): x for x in tensors_in((args, kwargs))}

@@ -1,5 +1,6 @@
 """Activation checkpointing: torch's own recomputation runs while the backward is recorded, so it lands there."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,7 +89,11 @@ def checkpoint(
 
     args = tuple(map(recorder.fake, args))
     first_node = next_node_number()
-    result = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    # The reentrant kind runs its function again to the end, with all its effects.
+    with (
+        contextlib.nullcontext() if use_reentrant is False else torch.utils.checkpoint.set_checkpoint_early_stop(False)
+    ):
+        result = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
     if use_reentrant is not False:
         result = _joined(recorder, result) if type(result) is tuple else result
         results = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, torch.Tensor)]

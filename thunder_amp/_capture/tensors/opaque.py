@@ -34,7 +34,8 @@ def always(fn: Callable[..., Any]) -> bool:
     """Whether `fn` is not even tried on fakes."""
     if fn in (torch.cumprod, torch.Tensor.cumprod):
         return not versions.FAKE_CUMPROD_IS_EAGERS
-    return fn in _RECURRENT or (isinstance(fn, FunctionType) and fn.__module__.startswith(HIGHER_ORDER))
+    # Dynamo would for ever skip a function that it met under our modes. Its `__module__` may be plain `torch`.
+    return fn in _RECURRENT or (isinstance(fn, FunctionType) and fn.__globals__["__name__"].startswith(HIGHER_ORDER))
 
 
 def reads_flags(op: Op) -> bool:

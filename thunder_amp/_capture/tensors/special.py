@@ -49,6 +49,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: refusal("Assigning to a tensor's .data"),  # type: ignore[attr-defined]
     Tensor.grad.__set__: refusal("Assigning to a tensor's .grad"),  # type: ignore[union-attr]
     Tensor.set_: refusal("Tensor.set_"),
+    # These go to a tensor's memory past the dispatcher, and a fake has none.
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), refusal("Calling a function for each element")),
     pack_padded_sequence: refusal("Packing sequences, whose sizes depend on the values of their lengths,"),
     Tensor.numpy: refusal("Converting a tensor to NumPy"),
     Tensor.__array__: refusal("Converting a tensor to NumPy"),

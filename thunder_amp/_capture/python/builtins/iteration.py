@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import functools
 import heapq
 import operator
@@ -10,12 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from thunder_amp._capture.python import facts, polyfills
 from thunder_amp._capture.python.attributes import find
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.literals import concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._errors import unguardable
@@ -88,6 +90,8 @@ class Iteration:
     def _len(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.ndim:
             return value.shape[0]  # len() would fix a symbolic size
+        if type(value) is np.ndarray and value.ndim:
+            return self._attributes.get(value, "shape")[0]
         if (method := self._attributes.special(value, "__len__")) is not None:
             return self._machine.call(method, value)
         if isinstance(value, CONTAINERS):
@@ -138,6 +142,10 @@ class Iteration:
     def _getitem(self, obj: Any, key: Any) -> Any:
         if isinstance(obj, type) or is_literal(obj):
             return self._machine.natively(operator.getitem, (obj, key), {})
+        if type(obj) is np.ndarray and obj.dtype.kind in "biufc" and is_literal(key := concrete(key)):
+            if (source := self._guards.source(obj)) is not None and not source.contents_guarded:
+                with contextlib.suppress(IndexError):  # that takes the guards of the whole
+                    return self._guards.part_of_array(source, key)
         return self._special(obj, "__getitem__", key)
 
     def _write_list(self, fn: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -> Any:

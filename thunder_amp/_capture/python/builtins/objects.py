@@ -19,6 +19,7 @@ from thunder_amp._torch.tracing import FakeTensor
 
 # These only keep their arguments, and look at none of them.
 _HOLDERS = (callable, slice, types.CellType, types.MethodType, types.SimpleNamespace, functools.partial)
+_METHOD_KINDS = (staticmethod, classmethod)
 _CELL_READS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _EMPTY = types.CellType()
 _CLASS_MAKERS = (collections.namedtuple, dataclasses.make_dataclass)
@@ -51,7 +52,7 @@ class Objects:
             __build_class__: self._class_statement,
             **{fn: functools.partial(self._make_class, fn) for fn in _CLASS_MAKERS},
             dataclasses.dataclass: self._dataclass,
-            **{fn: fn for fn in _HOLDERS},
+            **{fn: fn for fn in (*_HOLDERS, *_METHOD_KINDS)},
         }
 
     def _getattr(self, obj: Any, name: str, *default: Any) -> Any:
@@ -102,12 +103,14 @@ class Objects:
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
             return self._make_class(type, *args, **kwargs)
-        if type(args[0]) is FakeTensor and self._guards.source(args[0]) is None:
+        obj = self._guards.original(args[0])
+        if type(obj) is FakeTensor and self._guards.source(obj) is None:
             return torch.Tensor
-        return NUMBER_TYPES.get(type(args[0]), type(args[0]))
+        return NUMBER_TYPES.get(type(obj), type(obj))
 
     def _isinstance(self, obj: Any, kinds: Any) -> bool:
         self._guards.escape(kinds)
+        obj = self._guards.original(obj)
         for kind in kinds if type(kinds) is tuple else (kinds,):
             if (
                 getattr(kind, "_is_runtime_protocol", False)
@@ -122,12 +125,14 @@ class Objects:
         return issubclass(kind, kinds)
 
     def _id(self, value: Any) -> int:
+        value = self._guards.original(value)
         self._guards.address_matters(value)
         return id(value)
 
     def _is(self, left: Any, right: Any) -> bool:
         if {type(left), type(right)} <= {bool, torch.SymBool}:
             return bool(left) is bool(right)
+        left, right = self._guards.original(left), self._guards.original(right)
         if left is not right and type(left) is type(right) and self._guards.source(left) and self._guards.source(right):
             self._guards.identity_matters(left)
             self._guards.identity_matters(right)
