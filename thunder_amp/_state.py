@@ -187,7 +187,7 @@ def modes() -> tuple[Hashable, ...]:
 
 def changed_modes(old: tuple[Hashable, ...], new: tuple[Hashable, ...]) -> str:
     changes = zip(_MODE_NAMES, old, new, strict=True)
-    return f"{' and '.join(name for name, before, now in changes if before != now)} changed"
+    return "; ".join(f"{name} is no longer {before}, but {now}" for name, before, now in changes if before != now)
 
 
 def untraceable_mode() -> str | None:

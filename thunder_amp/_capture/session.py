@@ -200,7 +200,7 @@ class _Session:
             f"len(args) == {len(args)}", f"the number of arguments is no longer {len(args)}", now="len(args)"
         )
         same_keywords = f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs"
-        guards.require(same_keywords, f"the keyword arguments are no longer {list(kwargs)}", now="list(kwargs)")
+        guards.require(same_keywords, "the keyword arguments differ", now="list(kwargs)", keys=list(kwargs))
         paths = [*names[: len(args)], *(f"args[{index}]" for index in range(len(names), len(args)))]
         args = tuple(guards.read(f"args[{i}]", arg, paths[i], may_vary=True) for i, arg in enumerate(args))
         kwargs = {key: guards.read(f"kwargs[{key!r}]", arg, key, may_vary=True) for key, arg in kwargs.items()}

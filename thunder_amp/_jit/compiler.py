@@ -200,9 +200,11 @@ class Compiler:
             return found or self._borrow(now, call) or self._compile(now, failures, call)
 
     def _what_changed(self, now: Modes, failures: list[Check], call: Call) -> str:
-        """Since the last trace for these modes, whose guards gave the first of `failures`."""
+        """Since the trace that came nearest to fitting. `failures` are those of the traces for `now`, newest first."""
         if failures:
-            return next(x for x in reversed(self._entries) if x.modes == now).describe(failures[0], *call)
+            tried = zip((x for x in reversed(self._entries) if x.modes == now), failures, strict=False)
+            entry, failure = max(tried, key=lambda pair: pair[0].progress(pair[1]))
+            return entry.describe(failure, *call)
         return changed_modes(self._entries[-1].modes, now) if self._entries else "this is its first call"
 
     def _over_limit(self, now: Modes, failures: list[Check], call: Call) -> Reason | None:

@@ -1,8 +1,9 @@
 """One compilation of a function, as one generated Python function: the guards, the computation, the epilogue."""
 
 import functools
-import itertools
+import inspect
 import linecache
+import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from thunder_amp._ir import Number
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
 from thunder_amp._jit.program import Program
+
+_GONE = Check("something that the function read is gone")
+_CONDITION = re.compile(r" *if not (?P<code>.*): return failed\[(?P<index>\d+)\]")
 
 
 class _Code(TraceCtx):
@@ -94,7 +98,7 @@ class Entry:
         namespace = {
             **SYMPY_INTERP,
             **capture.constants,
-            "failed": [*capture.checks, Check("something that the function read is gone")],
+            "failed": [*capture.checks, _GONE],
             "entry": weakref.ref(self),
             "compute": run,
             "Check": Check,
@@ -107,25 +111,49 @@ class Entry:
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
         weakref.finalize(self, linecache.cache.pop, filename, None)
 
+    def progress(self, failed: Check) -> int:
+        """How many of the guards are known to have held before it."""
+        return next((index for index, check in enumerate(self._checks) if check is failed), 0)
+
     def describe(self, failed: Check, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What has changed, with the new value if there is one to show."""
-        if failed.now is None:
+        if failed.now is None and failed is not _GONE:
             return failed.text
-        index = next(index for index, check in enumerate(self._checks) if check is failed)
-        lines = itertools.takewhile(lambda line: not line.endswith(f"failed[{index}]"), self._guards)
         variables = {**SYMPY_INTERP, **self._constants, "fn": fn, "args": args, "kwargs": kwargs}
-        exec("\n".join(line for line in lines if not line.startswith(("if ", " "))), variables)
-        now = eval(failed.now, variables)
-        if failed.now.startswith("{"):  # the symbols in a condition
-            return f"{failed.text}: {', '.join(f'{name} is {value}' for name, value in now.items())}"
-        return f"{failed.text}, but {_shown(now)}"
+        assignments: list[str] = []
+        for line in self._guards:
+            if (found := _CONDITION.fullmatch(line)) is None:
+                assignments += [] if line.startswith(("if ", " ")) else [line]
+                continue
+            check = self._checks[int(found["index"])]
+            if check is failed or failed is _GONE:
+                try:
+                    exec("\n".join([*assignments, found["code"]]), variables)
+                except Exception:
+                    return f"{check.text}: it is gone"
+                assignments.clear()
+            if check is failed:
+                return _with_new_value(failed, eval(str(failed.now), variables))
+        return failed.text
+
+
+def _with_new_value(failed: Check, now: Any) -> str:
+    if failed.keys is not None:
+        changes = [f"{key} is new" for key in now if key not in failed.keys]
+        changes += [f"{key} is gone" for key in failed.keys if key not in now]
+        return f"{failed.text}: {', '.join(changes) or f'their order is no longer {failed.keys}, but {now}':.400}"
+    if str(failed.now).startswith("{"):  # the symbols in a condition
+        return f"{failed.text}: {', '.join(f'{name} is {value}' for name, value in now.items())}"
+    return f"{failed.text}, but {_shown(now)}"
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, type):
         return f"a {value.__name__}"
     if isinstance(value, (list, torch.Size)):
-        return f"{list(value)!r:.200}"
+        return f"[{', '.join(map(_shown, value[:32])):.200}]"
     if isinstance(value, torch.device):
         return str(value)
+    if inspect.isroutine(value) or inspect.ismodule(value):
+        return str(getattr(value, "__name__", "another function"))
     return f"{value!r:.60}" if is_literal(value) else _shown(type(value))

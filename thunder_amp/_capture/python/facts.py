@@ -41,7 +41,7 @@ def element(guards: Guards, source: Source, index: int | slice, *, may_vary: boo
 def contains(guards: Guards, source: Source, literal: Any) -> bool:
     found: bool = base_container(source.value).__contains__(source.value, literal)
     code = _method_code(guards, source, "__contains__", guards.constant(literal))
-    guards.require(f"{code} is {found}", f"whether {source.path} holds {literal!r:.60} changed")
+    guards.require(f"{code} is {found}", f"{source.path} {'no longer' if found else 'now'} holds {literal!r:.60}")
     return found
 
 
@@ -64,7 +64,8 @@ def is_filled(guards: Guards, container: Any) -> bool:
     if (source := untouched(guards, container)) is None:
         return bool(length(guards, container))
     is_filled = bool(container)
-    guards.require(f"{'' if is_filled else 'not '}{source.variable}", f"whether {source.path} is empty changed")
+    text = f"{source.path} is {'now' if is_filled else 'no longer'} empty"
+    guards.require(f"{'' if is_filled else 'not '}{source.variable}", text)
     return is_filled
 
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
@@ -33,6 +33,7 @@ MISSING: Any = object()
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _LONGEST_TUPLE_OF_SYMBOLS = 8
+_NAMED = (type, ModuleType, FunctionType, BuiltinFunctionType)
 # Any C function may call these.
 _AS_NUMBER = ("__index__", "__float__", "__round__", "__add__", "__radd__", "__array__")
 
@@ -62,6 +63,7 @@ class Check:
     now: str | None = None  # code, over the guards' variables, for what is there instead
     error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
     about_float: bool = False  # one that could be a symbol
+    keys: Sequence[str] | None = None  # if `now` gives a list of names, those that there were
 
 
 class GuardStep(NamedTuple):
@@ -99,20 +101,17 @@ class Guards:
         self.constants[name] = value
         return name
 
-    def require(
-        self,
-        condition: str,
-        text: str,
-        *,
-        about_shape: bool = False,
-        about_float: bool = False,
-        now: str | None = None,
-        parameter: str | None = None,
-    ) -> None:
+    def require(self, condition: str, text: str, *, parameter: str | None = None, **details: Any) -> None:
+        """`details` are further fields of the Check."""
         if condition not in self._conditions:
             self._conditions.add(condition)
             self.steps.append(GuardStep(condition, True, parameter))
-            self.checks.append(Check(text, about_shape, now, about_float=about_float))
+            self.checks.append(Check(text, **details))
+
+    def _require_same(self, code: str, value: Any, path: str) -> None:
+        old = getattr(value, "__name__", None) if issubclass(type(value), _NAMED) else None
+        text = f"{path} was replaced" if old is None else f"{path} is no longer {old}"
+        self.require(f"{code} is {self.constant(value)}", text, now=old and code)
 
     def _assign(self, variable: str, code: str) -> None:
         self.steps.append(GuardStep(f"{variable} = {code}", False))
@@ -167,7 +166,7 @@ class Guards:
                 return self._read_symbols(code, value, path, symbols)
             self._require_equal(code, value, path, set(map(type, numbers.values())))
         elif issubclass(kind, (type, ModuleType)) or (pin and kind is FunctionType) or _is_builtin(value):
-            self.require(f"{code} is {self.constant(value)}", f"{path} was replaced")
+            self._require_same(code, value, path)
             self.adopt(value, path).pinned = True
         elif kind is MethodType:  # made afresh by each look-up
             self.require(f"type({code}) is {self.constant(kind)}", f"{path} is no longer a method")
@@ -209,7 +208,8 @@ class Guards:
             condition = f"{variable}.__code__ is {self.constant(value.__code__)}"
             self.require(
                 f"{condition} and {variable}.__globals__ is {self.constant(value.__globals__)}",
-                f"{path} is another function",
+                f"{path} is no longer {value.__name__}",
+                now=variable,
             )
         else:
             self.require(
@@ -280,15 +280,17 @@ class Guards:
         variable, path, base = source.variable, source.path, base_container(source.value)
         value = source.value if source.journal is None or source.journal.original is None else source.journal.original
         items = list(base.__iter__(value))
-        changed = f"the items of {path} changed"
         listed = f"{base.__name__ if base in (list, tuple, dict, set) else self.constant(base)}.__iter__({variable})"
         if issubclass(base, dict) and all(type(key) is str for key in items):
-            self.require(f"list({listed}) == {items!r}" if items else f"not dict.__len__({variable})", changed)
+            condition = f"list({listed}) == {items!r}" if items else f"not dict.__len__({variable})"
+            self.require(condition, f"the keys of {path or 'the module'} differ", now=f"list({listed})", keys=items)
         elif all(map(is_literal, items)):
-            self.require(f"same(tuple({listed}), {self.constant(tuple(items))})", changed)
+            text = f"the items of {path} are no longer {items!r:.200}"
+            self.require(f"same(tuple({listed}), {self.constant(tuple(items))})", text, now=f"list({listed})")
         else:
             self._assign(f"{variable}_items", f"list({listed})")
-            self.require(f"len({variable}_items) == {len(items)}", changed)
+            length = f"len({variable}_items)"
+            self.require(f"{length} == {len(items)}", f"len({path}) is no longer {len(items)}", now=length)
             for index, item in enumerate(items):
                 self.read(f"{variable}_items[{index}]", item, f"{path}[{index}]")
         if issubclass(base, dict):
@@ -348,7 +350,7 @@ class Guards:
     def pin(self, source: Source) -> None:
         if not source.pinned:
             source.pinned = True
-            self.require(f"{source.variable} is {self.constant(source.value)}", f"{source.path} was replaced")
+            self._require_same(source.variable, source.value, source.path)
 
     def identity_matters(self, value: Any) -> None:
         """The function could tell whether `value` is the same object as another one."""

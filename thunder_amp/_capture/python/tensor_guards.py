@@ -28,11 +28,11 @@ def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
     fact("device", f"== {guards.constant(meta.device)}", "the device", meta.device)
     fact("requires_grad", f"is {real.requires_grad}", "requires_grad", real.requires_grad)
     if real.requires_grad and not isinstance(real, torch.nn.Parameter):
-        guards.require(f"{variable}.is_leaf is {real.is_leaf}", f"whether {path} is a leaf changed")
+        fact("is_leaf", f"is {real.is_leaf}", "is_leaf", real.is_leaf)
     if real.is_complex():
-        guards.require(f"{variable}.is_conj() is {real.is_conj()}", f"whether {path} is conjugated changed")
+        fact("is_conj()", f"is {real.is_conj()}", "is_conj", real.is_conj())
     if real.is_complex() or real.is_floating_point() and not (type(real) is torch.nn.Parameter and real.numel() > 1):
-        guards.require(f"{variable}.is_neg() is {real.is_neg()}", f"whether {path} is negated changed")
+        fact("is_neg()", f"is {real.is_neg()}", "is_neg", real.is_neg())
     if meta.numbers:
         fact("ndim", f"== {len(meta.shape)}", "the rank", len(meta.shape), about_shape=True)
         for method, sizes in (("size", meta.shape), ("stride", meta.strides)):
