@@ -8,12 +8,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import thunder
 import torch
 from torch import nn
 
 import thunder_amp
 from tests.backends import partitioned
-from tests.helpers import assert_like_eager, assert_same
+from tests.helpers import assert_like_eager, assert_same, gradients
 from thunder_amp._buffers import placement, pool
 
 WIDTH = 256
@@ -191,3 +192,25 @@ def test_a_released_slab_goes_with_its_last_tensor():
     assert allocation() is not None
     model.zero_grad()
     assert allocation() is None
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_lone_activation_overwrites_a_product_that_nothing_reads_again(training, read_again):
+    made = []
+
+    def scenario(jit):
+        first, second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+        def block(x):
+            hidden = first(x.view(4, -1, WIDTH))
+            return second(nn.functional.gelu(hidden)), hidden[0] if read_again else None
+
+        made.append(jit(block))
+        with torch.set_grad_enabled(training):
+            results = forward(made[-1])
+        return results, gradients(results[0], first.weight) if training else None
+
+    assert_like_eager(scenario, partitioned, 2**-7)
+    (gelu,) = [op for op in thunder.last_traces(made[-1])[-1].ops if "gelu" in op.sym.name]
+    assert (gelu.kwargs["out"] is gelu.args[0]) == (not training and not read_again)  # its backward reads the input

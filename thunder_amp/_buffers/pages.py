@@ -4,6 +4,10 @@ import ctypes
 import mmap
 import sys
 
+from torch import Tensor
+
+_LEAST_HUGE_BYTES = 4 << 20  # so that a whole huge page lies inside
+
 
 def _advise(address: int, nbytes: int, advice: str) -> None:
     start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -14,6 +18,13 @@ def _advise(address: int, nbytes: int, advice: str) -> None:
 
 def prefer_huge(address: int, nbytes: int) -> None:
     _advise(address, nbytes, "MADV_HUGEPAGE")
+
+
+def in_huge_pages(new: Tensor) -> Tensor:
+    """For a dense tensor that nothing has written yet. It is then quicker to fill, and to read."""
+    if new.nbytes >= _LEAST_HUGE_BYTES:
+        prefer_huge(new.data_ptr(), new.nbytes)
+    return new
 
 
 def discard(address: int, nbytes: int) -> None:

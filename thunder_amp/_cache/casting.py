@@ -32,8 +32,10 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container
                     groups[source.device, source.dtype, dtype].append((copy, source))
                 else:  # one such pair would send its whole bucket down foreach's one-by-one path
                     copy.copy_(source)
-            elif position in pooled and _fits_the_pool(source, dtype):
+            elif position in pooled and _is_large_on_cpu(source, dtype):
                 copy = _buffers.empty_like(source, dtype).copy_(source)
+            elif _is_large_on_cpu(source, dtype):
+                copy = _buffers.pages.in_huge_pages(torch.empty_like(source, dtype=dtype)).copy_(source)
             else:
                 copy = source.to(dtype)
             copies.append(copy)
@@ -43,7 +45,7 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container
     return copies
 
 
-def _fits_the_pool(source: Tensor, dtype: torch.dtype) -> bool:
+def _is_large_on_cpu(source: Tensor, dtype: torch.dtype) -> bool:
     is_large = source.numel() * dtype.itemsize >= _buffers.LEAST_BYTES
     return is_large and source.is_cpu and type(source) is Tensor and source.layout is torch.strided
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from thunder_amp import _buffers
 from thunder_amp._buffers import Use
 from thunder_amp._cache import CachedCasts, Pooled
-from thunder_amp._ir import Op, Trace, Value, leaves
+from thunder_amp._cpu.large_batch import large_addmm, large_mm
+from thunder_amp._cpu.products import cached_linear
+from thunder_amp._ir import Op, Storages, Trace, Value, leaves
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.overloads import out_variant
 from thunder_amp._transforms.passes import Context, Pair
@@ -20,6 +22,8 @@ aten = torch.ops.aten
 
 _WRITERS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
 _WRITERS |= {aten.gelu.default, aten.index_select.default, aten._softmax.default, aten._log_softmax.default}
+# Nothing else holds what these return.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, large_mm, large_addmm, cached_linear)
 
 
 def _is_large(value: Any) -> bool:
@@ -45,19 +49,33 @@ def reserve_buffers(pair: Pair, context: Context) -> Pair:
 
 def use_buffers(trace: Trace, context: Context) -> Trace:
     """Needs a fused trace. Leaves torch's ops writing into buffers. Regions and our own kernels take theirs."""
-    ops = []
+    ops, spent = [], _spent_products(trace)
     # Fusion may have moved work in front of the reservation, and one live tensor would pin a slab that it replaces.
     for op in sorted(trace.ops, key=lambda op: not isinstance(op.target, _buffers.Reservation)):
         if not op.views and not isinstance(op.target, CachedCasts) and any(map(_is_large, op.outputs)):
             uses = {context.uses.get(x.name, Use.WORK) for x in op.outputs if _is_large(x)}
             use = next(use for use in (Use.RESULT, Use.GRADIENT, Use.WORK) if use in uses)
             if isinstance(op.target, OpOverload):
-                ops += _into_buffer(op, use, trace)
+                ops += _into_buffer(op, use, trace, spent.get(op) if use is Use.WORK else None)
                 continue
             if use is not Use.WORK:
                 op = op.from_bsym(target=_Making(op.target, use), sym=_renamed(op, trace))
         ops.append(op)
     return trace if ops == trace.ops else trace.derive("Use of buffers", ops)
+
+
+def _spent_products(trace: Trace) -> dict[Op, Value]:
+    """For each activation that is the last to read a product's memory, its input. It can write its result there."""
+    storages = Storages(trace)
+    last_reader = {storages.base(name): op for op in (*trace.ops, trace.end) for name in op.reads}
+    spent = {}
+    for product in trace.ops:
+        if product.target in _PRODUCTS and (op := last_reader.get(product.output.name)) is not None:
+            is_pointwise = op.target is aten.gelu.default or torch.Tag.pointwise in getattr(op.target, "tags", ())
+            match op.inputs:
+                case [Value() as x] if is_pointwise and [x.meta] == [y.meta for y in op.outputs]:
+                    spent[op] = x
+    return spent
 
 
 def _renamed(op: Op, trace: Trace) -> Any:
@@ -92,7 +110,7 @@ def embedding_into(table: Tensor, indices: Tensor, *, out: Tensor) -> Tensor:
     return out
 
 
-def _into_buffer(op: Op, use: Use, trace: Trace) -> list[Op]:
+def _into_buffer(op: Op, use: Use, trace: Trace, spent: Value | None) -> list[Op]:
     result = op.output
     if not isinstance(result, Value) or not result.meta.dense or op.mutates or op.keep:
         return [op]
@@ -112,12 +130,10 @@ def _into_buffer(op: Op, use: Use, trace: Trace) -> list[Op]:
         args, kwargs = op.args, op.kwargs
     else:
         return [op]
-    out = Value(trace.namer.numbered(), meta)
+    out = Value(trace.namer.numbered(), meta) if spent is None else spent
     effects: dict[str, Any] = {"mutates": (out.name,), "views": {result.name: out.name}, "subsymbols": [op]}
-    return [
-        Op.call(buffer, layout, out, site=op.site),
-        Op.call(target, args, result, {**kwargs, "out": out}, site=op.site, **effects),
-    ]
+    writing = Op.call(target, args, result, {**kwargs, "out": out}, site=op.site, **effects)
+    return [Op.call(buffer, layout, out, site=op.site), writing] if spent is None else [writing]
 
 
 @functools.cache

@@ -71,6 +71,12 @@ def tall_mm(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
+def _column_major(weight: Tensor) -> Tensor:
+    if weight.t().is_contiguous():
+        return weight
+    return _buffers.pages.in_huge_pages(weight.new_empty(weight.shape[::-1])).copy_(weight.t()).t()
+
+
 # By whether the product takes the weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.
 PACKED = {
     True: Layout("packed", lambda weight: onednn.pack_matrix(weight), family="transposed"),
@@ -79,5 +85,5 @@ PACKED = {
 # The elements that one output sums lie side by side.
 BY_OUTPUT = {
     True: Layout("row-major", Tensor.contiguous, family="transposed"),
-    False: Layout("column-major", lambda weight: weight.t().contiguous().t(), family="as it is"),
+    False: Layout("column-major", _column_major, family="as it is"),
 }

@@ -13,7 +13,7 @@ from thunder_amp._torch.plain import are_plain
 
 _PROBLEM = struct.Struct("42qd2q")  # large_batch.cpp's
 _PANEL = 64  # likewise
-_LEAST_ROWS = 24 if isa.WIDENS else 65
+LEAST_ROWS = 24 if isa.WIDENS else 65
 _LEAST_COLUMNS, _LEAST_WORK = 32, 1 << 22
 # Each thread lays out the right factor for its own rows, which pays if it has so many results.
 _LEAST_SHARE = 48 * _PANEL
@@ -44,7 +44,7 @@ _NO_WINDOWS = (0,) * 13
 
 
 def suits(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
-    is_large = rows >= _LEAST_ROWS and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
+    is_large = rows >= LEAST_ROWS and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
     is_shared_well = rows * columns >= _LEAST_SHARE * torch.get_num_threads()
     return is_large and is_shared_well and dtype is torch.bfloat16 and isa.HAS_OWN_KERNELS
 

@@ -64,7 +64,9 @@ def _linear(x: Tensor, weight: Tensor | None, copy: Tensor | None, bias: Tensor 
 
 def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ copy.T + bias`, for any number of rows and on any CPU."""
-    if (out := _linear(x, None, copy, bias)) is not None:
+    rows, inputs = x.shape
+    is_large = rows >= large_batch.LEAST_ROWS and large_batch.suits(rows, inputs, copy.shape[0], x.dtype)
+    if not is_large and (out := _linear(x, None, copy, bias)) is not None:
         return out
     return large_batch.large_addmm(bias, x, copy.t())
 

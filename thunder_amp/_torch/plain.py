@@ -12,6 +12,7 @@ _ORDINARY_KEYS = ("ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA"
 _ORDINARY = torch._C.DispatchKeySet(DispatchKey.Undefined)
 for _name in _ORDINARY_KEYS:
     _ORDINARY = _ORDINARY.add(torch._C._dispatch_key_parse(_name))
+_OTHER_KEYS = ~_ORDINARY.raw_repr()
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
@@ -24,7 +25,7 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
         return False
     if in_dual_level() and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         return False
-    return all((keys_of(tensor) | _ORDINARY) == _ORDINARY for tensor in tensors)
+    return not any([keys_of(tensor).raw_repr() & _OTHER_KEYS for tensor in tensors])  # noqa: C419, a list is quicker
 
 
 def in_dual_level() -> bool:

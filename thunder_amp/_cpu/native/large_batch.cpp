@@ -251,10 +251,13 @@ void multiply_tile(const Problem& p, const Tile& t) {
                                : add_pairs(sums[row][v], word, b[v]);
     }
   };
-  const uint64_t whole = t.depth / kStep * kStep;
+  const uint64_t even = t.depth & ~1;
 #pragma GCC unroll 2
-  for (uint64_t k = 0; k < whole; k += kStep) step(k, pair_at);
-  if (t.depth % kStep) step(whole, [](const bf16* last) { return Word{*last}; });
+  for (uint64_t k = 0; k < even; k += 2) {
+    if (kWidens) step(k + 1, pair_at);  // the instruction's order, so that the sums mostly have eager's very bits
+    step(k, pair_at);
+  }
+  if (t.depth % 2) step(even, [](const bf16* last) { return kWidens ? pair_at(last) : Word{*last}; });
   const auto each_sum = [&](auto act) __attribute__((always_inline)) {
 #pragma GCC unroll 24
     for (int i = 0; i < kTileRows * Vectors; ++i)
