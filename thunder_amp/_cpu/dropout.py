@@ -73,9 +73,10 @@ def draw_masks(trace: Trace, context: Context) -> Trace:
     flow = Flow(trace)
     replacements: dict[Op, list[Op]] = {}
     for op in trace.ops:
-        if op.target is not aten.bernoulli_.float or op.kwargs or len(op.args) != 2:
+        if op.target is not aten.bernoulli_.float or op.kwargs:
             continue
-        (noise, probability), meta = op.args, op.output.meta
+        noise, probability, *_ = *op.args, 0.5  # torch leaves out an argument that has its default
+        meta = op.output.meta
         if type(probability) is not float or not 0 <= probability <= 1 or not meta.dtype.is_floating_point:
             continue
         empty = flow.maker(noise)
