@@ -77,4 +77,5 @@ def checked(step):
             raise BrokenTrace(f"after {step.__name__}, {error}") from None
         return result
 
+    run.__name__ = step.__name__
     return run

@@ -71,6 +71,10 @@ class AutocastState:
         devices = tuple((d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in DEVICE_TYPES)
         return cls(devices, torch.is_autocast_cache_enabled())
 
+    def dtype_on(self, device_type: str) -> torch.dtype | None:
+        """None if autocast is off there."""
+        return next((dtype for device, enabled, dtype in self.devices if enabled and device == device_type), None)
+
     def write(self) -> None:
         for device, enabled, dtype in self.devices:
             torch.set_autocast_enabled(device, enabled)

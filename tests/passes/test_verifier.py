@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.verifier import BrokenTrace, checked, verify
+from thunder_amp._fusion.batching import batch_casts
 from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
 from thunder_amp._transforms.memory import delete_after_last_use
 from thunder_amp._transforms.passes import Context, Pair
@@ -74,3 +75,12 @@ def test_a_value_is_deleted_after_its_last_use(build):
     assert [op.sym.name for op in trace.ops] == ["sin", "cos", "python_del"]
     with pytest.raises(BrokenTrace, match="after it is deleted"):
         verify(trace.derive("", [*trace.ops, Op.call(aten.sin.default, (first,), build.like(x.meta))]))
+
+
+def test_casts_of_cuda_gradients_share_a_launch():
+    build = Builder(Names(), Site(), torch.device("cuda", 0))
+    narrow = [build.value([2], torch.bfloat16) for _ in range(3)]
+    wide = [build.cast(x, torch.float32) for x in narrow]
+    trace = trace_of(build, narrow, (*wide[:2], build.pointwise(aten.sin.default, wide[2])))
+    batched = checked(batch_casts)(trace, CONTEXT)
+    assert [op.sym.name for op in batched.ops] == ["batched_cast", "convert_element_type", "sin"]

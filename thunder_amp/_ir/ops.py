@@ -17,6 +17,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
 from thunder_amp._ir.values import Named, Number, Value
+from thunder_amp._state import AutocastState
 from thunder_amp._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
@@ -93,6 +94,7 @@ class Site:
     module: str | None = None  # its path; "" is the compiled module itself
     rule: Rule = Rule.UNAFFECTED
     override: str | None = None  # the key of the Policy that applied
+    autocast: AutocastState | None = field(default=None, compare=False)  # None if it was off for every device
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.line}" if self.filename else "an unknown line"
@@ -104,6 +106,10 @@ class CastReason:
 
     text: str
     cache_enabled: bool
+    may_be_cached: bool  # if what it casts is a weight
+
+
+_WANTED_CAST = Symbol("wanted_by_autocast", id="wanted_by_autocast")
 
 
 def _literal(value: Any) -> str | None:
@@ -201,6 +207,12 @@ class Op(BoundSymbol):
         """Thunder's `prims.convert_element_type`."""
         return cls.call(aten._to_copy.default, (source, output.dtype), output, sym=prims.convert_element_type, **more)
 
+    @classmethod
+    def wanted_cast(cls, source: Value, output: Value, **more: Any) -> "Op":
+        """Torch's answer that a call needs `source` in another dtype. The autocast transform makes a cast of it."""
+        dtype = {"dtype": output.meta.dtype}
+        return cls.call(aten._to_copy.default, (source,), output, dtype, sym=_WANTED_CAST, **more)
+
     def at(self, site: Site) -> "Op":
         self.site, self.source_filename = site, site.filename
         self.source_positions = Positions(site.line, site.line, 0, 999) if site.line else None
@@ -226,6 +238,10 @@ class Op(BoundSymbol):
     @property
     def is_cast(self) -> bool:
         return self.sym is prims.convert_element_type
+
+    @property
+    def is_wanted_cast(self) -> bool:
+        return self.sym is _WANTED_CAST
 
     @property
     def is_view(self) -> bool:

@@ -16,7 +16,7 @@ from thunder_amp._fusion.selection import Selector
 from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import foreign
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
 from thunder_amp._transforms.grad_mode import restore_grad_mode
 from thunder_amp._transforms.loss import fuse_losses
 from thunder_amp._transforms.matmul import fold_batched_products
@@ -98,7 +98,9 @@ class Pipeline:
         self.forward = Steps([capture.forward])
         self.backward = Steps([] if capture.backward is None else [capture.backward])
         self._apply_transforms(prologue, epilogue)
-        pair = Pair(self.forward[-1], capture.backward)
+        if capture.backward is not None and wants_casts(capture.backward):  # a checkpoint's, or a custom Function's
+            self.backward.add(emit_casts(capture.backward))
+        pair = Pair(self.forward[-1], self.backward[-1] if self.backward else None)
         for step in lowering(backends):
             pair = step(pair, self._context)
             self.forward.add(pair.forward)

@@ -17,8 +17,9 @@ _RESHAPING = (aten.reshape.default, aten.expand.default, *_PERMUTING)
 
 
 def simplify(trace: Trace, context: Context) -> Trace:
-    """Needs any trace of ours. Leaves one whose ops all have a target."""
+    """Needs a trace with autocast's casts. Leaves one whose ops all have a target."""
     trace = trace.derive("", [op for call in trace.ops for op in (call.subsymbols if call.target is None else [call])])
+    assert not any(op.is_wanted_cast for op in trace.ops), "the autocast transform has not run"
     trace = trace.derive("", eliminate_dead_code(trace))
     trace = trace.derive("", _out_of_place(trace))
     trace = _share_casts(trace, context.weights)

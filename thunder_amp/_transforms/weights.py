@@ -74,11 +74,9 @@ def cache_weight_casts(pair: Pair, context: Context) -> Pair:
 
 def _views_of_weight(op: Op, producers: dict[str, Op], weights: dict[str, str]) -> list[Op] | None:
     """If the cache may serve `op`: the views that lead from the weight to its argument."""
-    if op.reason is None or not op.reason.cache_enabled:
+    if op.reason is None or not op.reason.may_be_cached:
         return None
     source, result = op.args[0], op.output.meta
-    if source.meta.dtype is not torch.float32 or result.dtype.itemsize > 2:
-        return None
     if source.name in weights:
         return []
     chain: list[Op] = []

@@ -1,4 +1,4 @@
-"""Groups the recorded ops by the torch call that made them, and finds out which of its casts are autocast's."""
+"""Groups the recorded ops by the torch call that made them, with its autocast state and the casts that it wants."""
 
 import bisect
 import contextlib
@@ -23,7 +23,7 @@ from thunder_amp._capture.tensors.overrides import (
 )
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import CastReason, Number, Op, Rule, Site, Value, leaves, map_leaves
+from thunder_amp._ir import Number, Op, Rule, Site, Value, leaves, map_leaves
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES, AutocastState
@@ -124,12 +124,11 @@ class Calls(TorchFunctionMode):
         return reals.get(id(result), result)
 
     def _record(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        site = replace(self.site() if self.in_backward else self.host.site(), call=call_name(fn))
+        state = AutocastState.read() if is_any_autocast_enabled() else None
+        site = replace(self.site() if self.in_backward else self.host.site(), call=call_name(fn), autocast=state)
         first_node = next_node_number()
         named = map_leaves(self.recorder.name_of, ([x for x in args if _is_plain(x)], _plain_items(kwargs)))
-        cache_enabled = torch.is_autocast_cache_enabled()
-        self._current, result = site, None
-        self.recorder.autocast = AutocastState.read() if is_any_autocast_enabled() else None
+        self._current, self.recorder.autocast, result = site, state, None
         try:
             with self.recorder.collecting() as ops, _recordable():
                 override = self._override(fn, args, kwargs)
@@ -141,7 +140,7 @@ class Calls(TorchFunctionMode):
             self._current = self.recorder.autocast = None
         if ops:
             self._check_default_dtype(result)
-            site = self._attribute(fn, args, kwargs, result, ops, site, override, cache_enabled)
+            site = self._attribute(fn, args, kwargs, result, ops, site, override)
             for op in ops:
                 op.at(site)
             output = [self.recorder.name_of(x) for x in tensors_in(result)]
@@ -224,9 +223,8 @@ class Calls(TorchFunctionMode):
         ops: list[Op],
         site: Site,
         override: Override | None,
-        cache_enabled: bool,
     ) -> Site:
-        """Mark autocast's casts among `ops`, and say which rule decided."""
+        """Leave autocast's casts among `ops` as no more than wanted, and say which rule decided."""
         if not autocast_devices((args, kwargs)):
             elsewhere = any(map(torch.is_autocast_enabled, DEVICE_TYPES))
             return replace(site, rule=Rule.OTHER_DEVICE if elsewhere else Rule.DISABLED)
@@ -244,8 +242,8 @@ class Calls(TorchFunctionMode):
             explicit[key] -= 1
             if explicit[key] < 0:
                 affected = True
-                who = f"the override {override.key!r}" if override else f"{op.output.meta.device.type} autocast"
-                op.reason = CastReason(f"{who} runs {site.call} in {str(key[1]).removeprefix('torch.')}", cache_enabled)
+                wanted = ops[ops.index(op)] = Op.wanted_cast(op.args[0], op.output)
+                self.recorder.history.replace(op, wanted)
         if not affected:
             return site
         return (

@@ -91,6 +91,9 @@ class History:
             if fakes[0].is_conj() or fakes[0].is_neg():
                 self._resolved.update(op.writes)
 
+    def replace(self, old: Op, new: Op) -> None:
+        self.uses[new] = self.uses.pop(old)
+
     def check_seals(self, roots: list[torch.Tensor], nodes: set[Any]) -> None:
         """`nodes` is the graph of the function's outputs, `roots`."""
         for sealed in self.sealed:

@@ -1,0 +1,49 @@
+"""Gives a test the very trace that a pass would get, so that it can call the pass itself."""
+
+import pytest
+import thunder
+import torch
+
+from tests.backends import partitioned
+from tests.helpers import unfused
+from tests.verifier import checked
+from thunder_amp._jit import pipeline
+from thunder_amp._transforms.passes import Pair
+
+
+class Reached(BaseException):
+    """Ends the compilation."""
+
+
+def captured(fn, *args):
+    """The trace before any pass. Call it inside the autocast region."""
+    compiled = unfused(fn)
+    compiled(*args)
+    return thunder.last_traces(compiled)[0]
+
+
+def before_and_after(step, fn, *args, takes_pair=True):
+    """What `step` gets when `fn` is compiled under CPU autocast, and what it makes of that.
+
+    A pass for single traces that runs on both of a pair gets each in turn.
+    """
+
+    def stop(given, context):
+        raise Reached(given, context)
+
+    def stopping(stock):
+        return lambda backends: [stop if x.__name__ == step.__name__ else x for x in stock(backends)]
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Reached) as reached, torch.autocast("cpu"):
+        for name in ("lowering", "finishing"):
+            patch.setattr(pipeline, name, stopping(getattr(pipeline, name)))
+        partitioned(fn)(*args)
+    given, context = reached.value.args
+    if isinstance(given, Pair) and not takes_pair:
+        return given, Pair(*(trace and checked(step)(trace, context) for trace in given))
+    return given, checked(step)(given, context)
+
+
+def names(trace):
+    """Of the lines that do more than view."""
+    return [op.sym.name for op in trace.ops if not op.is_view]
