@@ -24,3 +24,9 @@ def test_one_trace_serves_every_way_to_regroup_a_contiguous_tensor():
     for rows in (5, 0, -1):
         with pytest.raises(RuntimeError, match="shape|only one dimension"):
             compiled(x, rows)
+
+
+def test_an_argument_whose_gaps_come_and_go():
+    compiled, x = unfused(torch.sin), torch.randn(2, 3, 8)
+    for view in (x[..., ::2], x[:1, :, :4].contiguous().expand(2, 3, 4), x[..., 4:]):
+        assert_same(compiled(view), view.sin())

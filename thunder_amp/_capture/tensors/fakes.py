@@ -159,14 +159,15 @@ class Fakes:
 
     def _strides(self, real: torch.Tensor, shape: list[Any], path: str) -> list[Any]:
         """Each stride as the product of the sizes inside it, where it is that."""
-        others = self.sizes_at(f"the strides of {path}", real.stride()) if not TensorMeta.of(real).dense else None
         strides: list[Any] = list(real.stride())
+        is_dense = TensorMeta.of(real).dense
+        before, varied = (strides, ()) if is_dense else self._varied(f"the strides of {path}", real.stride())
         product, real_product = 1, 1
         for dim in sorted(range(real.ndim), key=lambda d: (real.stride(d), real.size(d) != 1, -d)):
             if real.stride(dim) == real_product:
                 strides[dim] = product
-            elif others is not None:
-                strides[dim] = others[dim]
+            elif varied and varied[dim]:  # only here, since no guard would give an unused symbol its value
+                strides[dim] = self._symbol((before[dim], strides[dim]), strides[dim])
             if real.stride(dim) and (real.size(dim) != 1 or real.stride(dim) == real_product):
                 product, real_product = strides[dim] * shape[dim], real.stride(dim) * real.size(dim)
         return strides
