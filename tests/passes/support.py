@@ -8,7 +8,7 @@ from tests.backends import partitioned
 from tests.helpers import unfused
 from tests.verifier import checked
 from thunder_amp._jit import pipeline
-from thunder_amp._transforms.passes import Pair
+from thunder_amp._transforms.passes import on_each
 
 
 class Reached(BaseException):
@@ -22,10 +22,10 @@ def captured(fn, *args):
     return thunder.last_traces(compiled)[0]
 
 
-def before_and_after(step, fn, *args, takes_pair=True):
+def before_and_after(step, fn, *args, on_both=False):
     """What `step` gets when `fn` is compiled under CPU autocast, and what it makes of that.
 
-    A pass for single traces that runs on both of a pair gets each in turn.
+    `on_both` is for a pass of single traces that the pipeline runs on the forward and the backward.
     """
 
     def stop(given, context):
@@ -39,9 +39,7 @@ def before_and_after(step, fn, *args, takes_pair=True):
             patch.setattr(pipeline, name, stopping(getattr(pipeline, name)))
         partitioned(fn)(*args)
     given, context = reached.value.args
-    if isinstance(given, Pair) and not takes_pair:
-        return given, Pair(*(trace and checked(step)(trace, context) for trace in given))
-    return given, checked(step)(given, context)
+    return given, checked(on_each(step) if on_both else step)(given, context)
 
 
 def names(trace):

@@ -39,7 +39,7 @@ def layouts(pair):
 
 
 def test_a_large_mask_is_drawn_in_bytes():
-    before, after = before_and_after(draw_masks, lambda x: F.dropout(x), torch.ones(1 << 15), takes_pair=False)
+    before, after = before_and_after(draw_masks, lambda x: F.dropout(x), torch.ones(1 << 15), on_both=True)
     assert "bernoulli__float" in names(before.forward)
     (mask,) = [op.output for op in after.forward.ops if "bernoulli" in op.sym.name]
     assert mask.meta.dtype is torch.uint8
@@ -48,7 +48,7 @@ def test_a_large_mask_is_drawn_in_bytes():
 def test_a_tied_embedding_has_no_dense_gradient_of_its_own():
     table = nn.Embedding(1024, 64)
     before, after = before_and_after(
-        add_embedding_rows, lambda ids: F.linear(table(ids), table.weight), torch.arange(3), takes_pair=False
+        add_embedding_rows, lambda ids: F.linear(table(ids), table.weight), torch.arange(3), on_both=True
     )
     assert "embedding_dense_backward" in names(before.backward)
     assert [name for name in names(after.backward) if name.endswith(("backward", "gradient"))] == ["tied_gradient"]
@@ -56,7 +56,7 @@ def test_a_tied_embedding_has_no_dense_gradient_of_its_own():
 
 def test_a_small_batch_takes_its_casts_into_its_products():
     layer, x = nn.Linear(256, 256, bias=False), torch.ones(8, 256).bfloat16()
-    _, after = before_and_after(widen_in_products, layer, x, takes_pair=False)
+    _, after = before_and_after(widen_in_products, layer, x, on_both=True)
     assert names(after.backward) == ["widened_weight_gradient"]
     _, after = before_and_after(cast_in_products, layer, x)
     assert names(after.forward) == ["weight_cache0", "casting_linear"]
@@ -73,7 +73,7 @@ def test_images_are_channels_last_inside_and_eagers_outside():
 def test_which_convolutions_become_products(monkeypatch, widens, products):
     monkeypatch.setattr(isa, "WIDENS", widens)
     model = frozen(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3, groups=2))
-    _, after = before_and_after(multiply_pixels, model, IMAGES, takes_pair=False)
+    _, after = before_and_after(multiply_pixels, model, IMAGES, on_both=True)
     assert names(after.forward).count("convolution_as_product") == products
 
 

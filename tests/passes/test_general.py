@@ -18,7 +18,7 @@ CAST = "convert_element_type"
 
 def test_simplify_shares_casts_and_takes_private_writes_out_of_place():
     _, after = before_and_after(
-        simplify, lambda x, w: (x @ w).relu_() + w @ x, torch.ones(2, 2), torch.ones(2, 2), takes_pair=False
+        simplify, lambda x, w: (x @ w).relu_() + w @ x, torch.ones(2, 2), torch.ones(2, 2), on_both=True
     )
     assert names(after.forward) == [CAST, CAST, "mm", "relu", "mm", "add_Tensor"]
 
@@ -48,7 +48,7 @@ def test_a_batch_with_one_matrix_becomes_one_product():
         fold_batched_products,
         lambda x, w: torch.bmm(x, w.expand(3, -1, -1)),
         *(torch.ones(shape).bfloat16() for shape in [(3, 2, 4), (4, 5)]),
-        takes_pair=False,
+        on_both=True,
     )
     assert (names(before.forward), names(after.forward)) == (["bmm"], ["mm"])
 
