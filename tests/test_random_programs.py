@@ -3,6 +3,7 @@
 THUNDER_AMP_PROGRAMS=5000 runs that many new programs in place of the few fixed ones.
 """
 
+import dataclasses
 import functools
 import os
 import random
@@ -85,6 +86,10 @@ FOUND = {
     "a detached view of a weight": _written(("v = w[None].detach()",), ("v",), "leaves[0].detach()"),
     "a saved view of a weight that changes": _written(("v = w.t()", "w.data.mul_(0.5)", "y = x0[0] * v"), ("y",)),
     "views of an input that is written into": _written(("v = x0[1:, ::2]", "v[0] = 1.5"), ("v", "x0.detach()")),
+    "zeros for an unused output": dataclasses.replace(
+        _written(("y, v = (x0 * 2).chunk(2, -1)",), ("y", "v")),
+        with_gradient=(True, False),
+    ),
     "the caller writes into the source of a saved cast": _written(
         ("h = x0 @ w", "f = h.float()", "y = f.sin() + f.cos()"), ("h", "y"), caller_writes=True
     ),

@@ -19,7 +19,7 @@ def _zeros(x: Value) -> Op:
 
 class _Pruner:
     def __init__(self, piece: Trace, gradients: Collection[str], absent: Collection[str]) -> None:
-        self._storages = Storages(piece)
+        self._storages, self._names = Storages(piece), piece.namer
         self._dependence = Dependence([*gradients, *(op.output.name for op in piece.ops if op.target in _MARKS)])
         self._absent, self._unmade = set(absent), set(absent)  # the latter have no line that makes them
         self._renames: dict[str, Value] = {}
@@ -44,12 +44,18 @@ class _Pruner:
         elif is_pure and op.target is aten.add.Tensor and not op.kwargs and _is_whole(terms, op.output):
             self._rename(op.output, terms[0])
         else:
-            op = op.renamed(self._renames)
-            for x in op.inputs:
+            for x in op.renamed(self._renames).inputs:
                 if isinstance(x, Value) and x.name in self._unmade:
-                    self._unmade.remove(x.name)
-                    self.ops.append(_zeros(x))
-            self.ops.append(op)
+                    self._make_zeros(x)
+            self.ops.append(op.renamed(self._renames))
+
+    def _make_zeros(self, x: Value) -> None:
+        """Under a new name, since `x` may be an argument, which is None."""
+        zeros = Value(self._names.numbered(), x.meta)
+        self._unmade.remove(x.name)
+        self._renames = {name: zeros if new.name == x.name else new for name, new in self._renames.items()}
+        self._renames[x.name] = zeros
+        self.ops.append(_zeros(zeros))
 
     def _take_mark(self, op: Op) -> None:
         gradient, *causes = op.args
