@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from thunder_amp._torch.dispatch import OpOverloadPacket
+from thunder_amp._torch.overloads import qualified_name
+
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float", "single", "32"), torch.float32),
     **dict.fromkeys(("float16", "fp16", "f16", "half", "16"), torch.float16),
@@ -70,8 +73,8 @@ def op_key(op: Any) -> str | None:
     """One dotted name for an op's function, method and operator. None for what is no torch op."""
     op = getattr(op, "_opoverload", op)  # torch.library.custom_op
     op = getattr(op, "overloadpacket", op)
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        namespace, name = op._qualified_op_name.split("::")
+    if isinstance(op, OpOverloadPacket):
+        namespace, name = qualified_name(op).split("::")
         return (_key_of(name) if namespace == "aten" else None) or f"torch.ops.{namespace}.{name}"
     home = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
     is_torchs = callable(op) and not isinstance(op, type) and home.partition(".")[0] in ("torch", "_operator")

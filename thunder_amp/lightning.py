@@ -15,6 +15,7 @@ from thunder_amp._jit.function import compiler_of
 from thunder_amp._jit.module import compile_in_place, is_compiled_in_place, outermost
 from thunder_amp._jit.options import checked
 from thunder_amp._torch.dynamo import eval_frame
+from thunder_amp._torch.modules import children_of
 from thunder_amp._trainers import follow_regions, switch_cache
 
 __all__ = ["ThunderAMP"]
@@ -100,7 +101,7 @@ class ThunderAMP(_Callback):
                 paths += [path] if _has_forward(modules[path]) else _callable_parts(modules[path], f"{path}.")
             if not matches:
                 near = difflib.get_close_matches(name, modules, n=5)
-                hint = f"Near ones: {', '.join(near)}" if near else f"Its children: {', '.join(root._modules)}"
+                hint = f"Near ones: {', '.join(near)}" if near else f"Its children: {', '.join(children_of(root))}"
                 raise ValueError(f"ThunderAMP: {name!r} matches no submodule of {type(root).__name__}. {hint}.")
         return outermost(paths)
 
@@ -121,6 +122,6 @@ def _is_chosen_by_default(module: torch.nn.Module) -> bool:
 
 
 def _callable_parts(module: torch.nn.Module, prefix: str) -> Iterator[str]:
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
             yield from [prefix + name] if _has_forward(child) else _callable_parts(child, f"{prefix}{name}.")

@@ -20,6 +20,7 @@ from thunder_amp._torch.dispatch import (
     no_dispatch_modes,
     no_function_modes,
 )
+from thunder_amp._torch.overloads import schema_of
 
 from . import watch
 
@@ -69,7 +70,7 @@ def guard_cuda_ops() -> None:
         if qualified.startswith(prefixes) and has_kernel(qualified, "CUDA"):
             name, _, overload = qualified.removeprefix("aten::").partition(".")
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            written = [i for i, arg in enumerate(op._schema.arguments) if arg.is_write and not arg.kwarg_only]
+            written = [i for i, arg in enumerate(schema_of(op).arguments) if arg.is_write and not arg.kwarg_only]
             if written:
                 _intercept(op, functools.partial(_unmark_arguments, written))
 

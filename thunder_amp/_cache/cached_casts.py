@@ -6,6 +6,8 @@ from typing import Any, get_args
 from torch import Tensor
 from torch.nn import Parameter
 
+from thunder_amp._torch.tensors import write_count
+
 from .casting import cast_together
 from .changing import Changing, step_count
 from .request import Lifetime, Pooled, Request
@@ -64,7 +66,7 @@ class CachedCasts:
                         and weight.shape == shape
                         and weight.stride() == strides
                         and weight.dtype is dtype
-                        and (version is None or weight._version == version)
+                        and (version is None or write_count(weight) == version)
                         and (test is None or test(weight))
                     ):
                         copies.append(copy)

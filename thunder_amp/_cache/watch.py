@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from thunder_amp._torch.dispatch import DispatchKey, DispatchKeySet, excluding_keys, keys_of
 from thunder_amp._torch.storage import holders_of, is_copy_on_write, lazy_clone
+from thunder_amp._torch.tensors import write_count
 
 is_marked = is_copy_on_write
 
@@ -46,7 +47,7 @@ def may_have_numpy_view(storage: UntypedStorage) -> bool:
 def version_of(weight: Tensor) -> int | None:
     """The version counter, which inference tensors lack."""
     try:
-        return weight._version
+        return write_count(weight)
     except RuntimeError:
         return None
 

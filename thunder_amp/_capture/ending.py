@@ -12,13 +12,14 @@ from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Named, Number, Op, TensorMeta, Value
 from thunder_amp._torch.storage import shares_memory, storage_of
+from thunder_amp._torch.tensors import is_view
 
 aten = torch.ops.aten
 
 
 def is_new_leaf(value: Any) -> bool:
     """For an output: whether the function made it require grad."""
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not value._is_view()
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_view(value)
 
 
 class Outputs:

@@ -18,6 +18,7 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Number, Op, Value
 from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, saves_result, set_grad_mode
 from thunder_amp._torch.pytree import tree_flatten, tree_leaves, tree_unflatten
+from thunder_amp._torch.tensors import is_view, write_count
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class _Writer:
         self.inputs = {id(x.fake) for x in recorder.fakes.inputs.values() if x.edge is not None}
         tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
         self.output_edges = {(x.grad_fn, x.output_nr): index for index, x in tensors if not x.is_leaf}
-        self.output_leaves = {id(x): index for index, x in tensors if x.is_leaf and not x._is_view()}
+        self.output_leaves = {id(x): index for index, x in tensors if x.is_leaf and not is_view(x)}
         functions = list(filter(is_custom, nodes))
         self.functions = {node: n for n, node in enumerate(sorted(functions, key=number_of))}
         self.names: dict[Any, Value] = {}
@@ -110,7 +111,7 @@ class _Writer:
 
     def link(self, value: Value, origin: Origin) -> Link:
         if isinstance(origin, View):
-            if origin.fake._version != origin.version:  # then it was no output yet, and no Function's result
+            if write_count(origin.fake) != origin.version:  # then it was no output yet, and no Function's result
                 return Link(value, attached=True)
             origin = _edge(origin.fake) or origin.fake
         if isinstance(origin, tuple):

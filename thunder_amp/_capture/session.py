@@ -38,6 +38,7 @@ from thunder_amp._state import ThreadState, unobserved
 from thunder_amp._torch.autograd import outside_functorch
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.flags import Flags
+from thunder_amp._torch.tensors import write_count
 
 
 def capture(
@@ -247,7 +248,7 @@ class _Session:
                 raise UnsupportedError(f"It raises {type(error).__name__}.") from None
             raise
         self.raise_failure()
-        self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if x.fake._version])
+        self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if write_count(x.fake)])
         if (site := self._risks.keep_expected()) is not None and self.fakes.any_input_is_written():
             self.machine.fail(UnsupportedError("An `except` waits for an op to fail on the values of a tensor."), site)
         return result

@@ -75,8 +75,8 @@ def draw_masks(trace: Trace, context: Context) -> Trace:
     for op in trace.ops:
         if op.target is not aten.bernoulli_.float or op.kwargs:
             continue
-        noise, probability, *_ = *op.args, 0.5  # torch leaves out an argument that has its default
-        meta = op.output.meta
+        noise, meta = op.args[0], op.output.meta
+        probability = op.args[1] if len(op.args) > 1 else 0.5  # torch leaves out an argument that has its default
         if type(probability) is not float or not 0 <= probability <= 1 or not meta.dtype.is_floating_point:
             continue
         empty = flow.maker(noise)

@@ -15,6 +15,7 @@ from thunder_amp._dynamo.places import is_entry, outward
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._patches.entry import extend_compile_stats
 from thunder_amp._torch.dynamo import eval_frame
+from thunder_amp._torch.modules import compiled_call_of
 
 # By the context object that each `torch.compile(...)` makes.
 _last_call: "weakref.WeakKeyDictionary[Any, list[Compiler]]" = weakref.WeakKeyDictionary()
@@ -32,7 +33,7 @@ def _context(compiled: Any) -> Any:
     if isinstance(compiled, eval_frame.OptimizedModule):
         return compiled.dynamo_ctx
     if isinstance(compiled, torch.nn.Module):
-        compiled = compiled._compiled_call_impl or compiled.forward
+        compiled = compiled_call_of(compiled) or compiled.forward
     compiled = getattr(compiled, "__func__", compiled)
     if inspect.isfunction(compiled) and compiled.__globals__ is vars(eval_frame):
         return inspect.getclosurevars(compiled).nonlocals.get("self")

@@ -15,10 +15,10 @@ import torch
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
 from thunder_amp._torch.dynamo import eval_frame
+from thunder_amp._torch.frames import MODULE_CALL
 
 _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
 _PUNCTUATION = {"getattr", "_modules", "_parameters", "_buffers", "__dict__"}
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def is_entry(frame: FrameType) -> bool:
@@ -77,7 +77,7 @@ def locate(frame: FrameType, roots: tuple[str, ...]) -> Place:
     """The place of the graph that `frame` calls."""
     stack, compiled = _compiled_call(frame), _compiled_module(frame)
     user = next((frame for frame in stack if frame.f_code.co_name != "_fn"), frame)  # past Dynamo's own wrappers
-    callers = [frame.f_locals["self"] for frame in reversed(stack) if frame.f_code is _MODULE_CALL]
+    callers = [frame.f_locals["self"] for frame in reversed(stack) if frame.f_code is MODULE_CALL]
     paths: dict[int, str] = {}
     for module in (compiled, *callers):
         if isinstance(module, torch.nn.Module) and id(module) not in paths:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from thunder_amp._torch.frames import CALL_OVERRIDE
+from thunder_amp._torch.modules import plain_call_of
 
 Handler = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -35,7 +36,7 @@ class _Detour:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or this_thread.handler is None:
-            return self.module._call_impl(*args, **kwargs)
+            return plain_call_of(self.module)(*args, **kwargs)
         return this_thread.handler(self.module, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

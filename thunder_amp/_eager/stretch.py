@@ -19,7 +19,7 @@ from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy, resolve
 from thunder_amp._torch.frames import is_compiling_disabled, recomputations
 from thunder_amp._torch.modes import without_function_mode
-from thunder_amp._torch.modules import call_in_hooks
+from thunder_amp._torch.modules import call_in_hooks, plain_call_of
 
 # Takes the stretch that the module's own code would be, the module, whether to leave its hooks out, and its arguments.
 CallPart = Callable[["Stretch", torch.nn.Module, bool, tuple[Any, ...], dict[str, Any]], Any]
@@ -94,7 +94,7 @@ class Stretch(TorchFunctionMode):
     def _call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frames = self._frames()
         if self.call_part is None or module not in self.paths or is_compiling_disabled(frames):
-            return module._call_impl(*args, **kwargs)
+            return plain_call_of(module)(*args, **kwargs)
         outer = self._modules(frames)
         path = self.paths.of(module, outer[-1][0] if outer else "")
         inner = Stretch(self.paths, self.policy, [*outer, (path, type(module))], self.parts, self.call_part)

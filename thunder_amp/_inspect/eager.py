@@ -16,7 +16,7 @@ from thunder_amp._eager import call_overridden, modules_in
 from thunder_amp._ir import Site
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Override, Policy, resolve
-from thunder_amp._torch.autograd import next_node_number, running_node
+from thunder_amp._torch.autograd import next_node_number, number_of, running_node
 
 _NOT_THE_USERS = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
 _FLOAT32 = Override(torch.float32, "", True)
@@ -40,7 +40,7 @@ class Eager(TorchFunctionMode):
 
     def _of_node(self) -> tuple[Site, list[tuple[str, type]]]:
         node = running_node()
-        return self._nodes.get(-1 if node is None else node._sequence_nr(), (self._last, []))
+        return self._nodes.get(-1 if node is None else number_of(node), (self._last, []))
 
     def _frames(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe(2)

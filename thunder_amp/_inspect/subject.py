@@ -19,6 +19,8 @@ from thunder_amp._torch import pytree
 from thunder_amp._torch.autograd import run_engine
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.fsdp import Gathered, has_tensor_parallelism
+from thunder_amp._torch.modules import own_buffers, own_parameters
+from thunder_amp._torch.tensors import is_view
 
 Tensor = torch.Tensor
 Watcher = Callable[[Eager], contextlib.AbstractContextManager[Any]]
@@ -113,7 +115,7 @@ class Subject:
 
     def _learn_names(self) -> None:
         for path, module in self.paths.modules.items():
-            for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            for name, x in (*own_parameters(module).items(), *own_buffers(module).items(), *vars(module).items()):
                 if isinstance(x, Tensor):
                     self._names.setdefault(id(x), f"{path}.{name}".lstrip("."))
 
@@ -175,7 +177,7 @@ class Subject:
         self, outputs: dict[str, Any], observed: contextlib.AbstractContextManager[Any]
     ) -> dict[str, Tensor | None]:
         roots = self._roots(outputs)
-        leaves = [x for x in self.outside.tensors.values() if x.is_leaf and x.requires_grad and not x._is_view()]
+        leaves = [x for x in self.outside.tensors.values() if x.is_leaf and x.requires_grad and not is_view(x)]
         if not roots or not leaves:
             return {}
         generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,7 @@ from thunder_amp._jit.function import compiler_of
 from thunder_amp._jit.module import original_of
 from thunder_amp._jit.twin import CompiledModule
 from thunder_amp._torch.dynamo import OptimizedModule
+from thunder_amp._torch.modules import wrapped_by_dynamo
 
 
 def last_compilers(model: Any, prefix: str = "") -> list[tuple[str, Compiler]]:
@@ -43,7 +44,7 @@ def compiled_parts(model: Any) -> list[torch.nn.Module]:
 def plain(model: Any) -> Any:
     """What was compiled."""
     if isinstance(model, OptimizedModule):
-        return plain(model._orig_mod)
+        return plain(wrapped_by_dynamo(model))
     if isinstance(model, torch.nn.Module):
         return original_of(model)
     original = uncompiled(model)

@@ -19,6 +19,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder_amp._ir.values import Named, Number, Value
 from thunder_amp._state import AutocastState
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import bare_call_of, schema_of
 
 aten = torch.ops.aten
 
@@ -66,7 +67,7 @@ def out_of_place(operator: OpOverload) -> Any:
     """The ATen operator that takes the same arguments as an in-place one, or None. Overloads' names do not pair up."""
 
     def parameters(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema_of(overload).arguments]
 
     name = operator.overloadpacket.__name__
     packet = getattr(aten, name[:-1], None) if operator.namespace == "aten" and name.endswith("_") else None
@@ -163,7 +164,7 @@ def _aten_name(operator: OpOverload) -> str | None:
 
 
 def _quickest(operator: OpOverload) -> Callable[..., Any]:
-    return _DIRECT_CALLS.get(operator, operator._op)
+    return _DIRECT_CALLS.get(operator, bare_call_of(operator))
 
 
 @dataclass(eq=False, repr=False)

@@ -22,7 +22,12 @@ from thunder_amp._jit.twin import original_of
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Policy, policy_within, require_matches
 from thunder_amp._torch.frames import MODULE_CALL
-from thunder_amp._torch.modules import has_only_forward_hooks
+from thunder_amp._torch.modules import (
+    children_of,
+    has_only_forward_hooks,
+    own_parameters,
+    plain_call_of,
+)
 
 if TYPE_CHECKING:
     from thunder_amp._jit.compiler import Compiler
@@ -113,7 +118,7 @@ class Fallback:
         calls, misses, eager_calls = stats.calls, stats.cache_misses, stats.eager_calls
         try:
             _entered.stretch, _entered.split = stretch, split
-            return compiler.run(module.forward if only_forward else module._call_impl, args, kwargs)
+            return compiler.run(module.forward if only_forward else plain_call_of(module), args, kwargs)
         finally:
             _entered.stretch, _entered.split = outer
             self._stats.calls += stats.calls - calls
@@ -174,6 +179,6 @@ def _worth_compiling(paths: ModulePaths) -> list[torch.nn.Module]:
     return [
         original_of(module)
         for path, module in paths.modules.items()
-        if (module._parameters or module._modules or not type(module).__module__.startswith("torch.nn."))
+        if (own_parameters(module) or children_of(module) or not type(module).__module__.startswith("torch.nn."))
         and not path.startswith(copied)
     ]

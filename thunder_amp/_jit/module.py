@@ -19,6 +19,7 @@ from thunder_amp._jit.options import Options
 from thunder_amp._jit.twin import CompiledModule, make_twin, original_of
 from thunder_amp._paths import ModulePaths, is_sharded
 from thunder_amp._policy import Policy, policy_within, require_matches
+from thunder_amp._torch.modules import children_of, compiled_call_of
 
 
 class _Copyable(CompiledModule):
@@ -95,7 +96,7 @@ class _ModuleForward:
                     policy = _policy_within(Policy(self.given.get("policy")), path, part)
                     self.generators[path] = compile_module(part, {**self.given, "policy": policy})
                 parent, _, name = path.rpartition(".")
-                siblings = self.module.get_submodule(parent)._modules
+                siblings = children_of(self.module.get_submodule(parent))
                 stack.callback(siblings.__setitem__, name, part)
                 siblings[name] = self.last_generator = self.generators[path]
             yield
@@ -125,7 +126,7 @@ def outermost(paths: Sequence[str]) -> list[str]:
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
-    return module._compiled_call_impl is not None and not is_detour(module._compiled_call_impl)
+    return compiled_call_of(module) is not None and not is_detour(compiled_call_of(module))
 
 
 def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.nn.Module:
@@ -151,7 +152,7 @@ def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping
             twins[id(part)] = part if is_current else compile_module(part, options)
     for path, part in parts.items():
         parent, _, name = path.rpartition(".")
-        root.get_submodule(parent)._modules[name] = twins[id(part)]
+        children_of(root.get_submodule(parent))[name] = twins[id(part)]
     return list(twins.values())
 
 

@@ -16,6 +16,7 @@ from thunder_amp._jit.pipeline import Pipeline, Steps
 from thunder_amp._torch.autograd import set_grad_mode
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import shares_memory
+from thunder_amp._torch.tensors import is_view
 
 
 def _finish(pipeline: Pipeline, traces: Sequence[Trace]) -> Steps:
@@ -29,7 +30,7 @@ def _without_history(output: Any, kind: OutputKind) -> Any:
     if kind is OutputKind.NUMBER:
         return output
     # Autograd forbids writes into a view that a Function returns. That is right only if memory is really shared.
-    return output.view_as(output) if kind is OutputKind.DIFFERENTIABLE_ALIAS and output._is_view() else output.detach()
+    return output.view_as(output) if kind is OutputKind.DIFFERENTIABLE_ALIAS and is_view(output) else output.detach()
 
 
 class Program:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from thunder_amp._torch.modules import own_buffers
+
 
 def _set_buffer(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     path, _, attribute = name.rpartition(".")
-    module.get_submodule(path)._buffers[attribute] = value
+    own_buffers(module.get_submodule(path))[attribute] = value
 
 
 # For each name, how to make its value from the module. No transform changes a compiled module's state, so the

@@ -4,7 +4,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._library.simple_registry import singleton as operator_registry
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as suspended_dispatch_modes
 
@@ -14,6 +14,8 @@ __all__ = [
     "HigherOrderOperator",
     "NO_TORCH_FUNCTION",
     "OpOverload",
+    "OpOverloadPacket",
+    "OperatorBase",
     "TorchDispatchMode",
     "all_operator_names",
     "count_function_modes",

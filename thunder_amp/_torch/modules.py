@@ -1,10 +1,27 @@
-"""A module's forward hooks, run round something other than its `forward`."""
+"""A module's own tables, and its hooks."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as nn_module
+
+# The tables themselves, which may hold None and may be written.
+children_of = operator.attrgetter("_modules")
+own_parameters = operator.attrgetter("_parameters")
+own_buffers = operator.attrgetter("_buffers")
+
+# `Module.__call__`, and what that runs unless the module is compiled in place: the hooks and the forward.
+outer_call, plain_call = torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl
+plain_call_of = operator.attrgetter("_call_impl")
+compiled_call_of = operator.attrgetter("_compiled_call_impl")  # what `module.compile()` has set, or None
+wrapped_by_dynamo = operator.attrgetter("_orig_mod")  # the module inside what `torch.compile` returns
+
+
+def has_old_backward_hooks(module: torch.nn.Module) -> bool:
+    """Those of the deprecated `register_backward_hook`."""
+    return bool(module._get_backward_hooks()[1])
 
 
 def has_only_forward_hooks(module: torch.nn.Module) -> bool:

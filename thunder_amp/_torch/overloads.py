@@ -1,6 +1,12 @@
-"""Finding an operator's siblings by their schemas."""
+"""An operator's schema and name, and its siblings."""
+
+from operator import attrgetter
 
 from thunder_amp._torch.dispatch import OpOverload, has_kernel
+
+schema_of = attrgetter("_schema")
+bare_call_of = attrgetter("_op")  # the C function, without the overload's Python round it
+qualified_name = attrgetter("_qualified_op_name")  # a packet's, such as "aten::add"
 
 
 def out_variant(operator: OpOverload) -> OpOverload | None:

@@ -6,6 +6,7 @@ import torch
 
 from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import schema_of
 from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
@@ -81,7 +82,7 @@ def _functional_twin(op: Op) -> Any:
     if (
         twin is None
         or torch.Tag.pointwise not in twin.tags
-        or twin._schema.is_mutable
+        or schema_of(twin).is_mutable
         or twin.overloadpacket is aten.copy
     ):
         return None

@@ -27,6 +27,7 @@ from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGL
 from thunder_amp._capture.python.watch import Watch, items_of
 from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._ir import Number
+from thunder_amp._torch.dispatch import OperatorBase, OpOverloadPacket
 from thunder_amp._torch.plain import Likeness
 
 MISSING: Any = object()
@@ -435,5 +436,5 @@ def _is_builtin(value: Any) -> bool:
             or type(value.__self__).__name__ == "PyCapsule"
         )
     return kind in (type(list.append), type(list.__len__), functools._lru_cache_wrapper) or issubclass(
-        kind, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+        kind, (OperatorBase, OpOverloadPacket)
     )

@@ -13,10 +13,11 @@ from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._state import plain_tensors
+from thunder_amp._torch.tensors import is_view
 
 Tensor = torch.Tensor
 
-_GUARDABLE = (Tensor.is_shared, Tensor.is_pinned, Tensor.is_inference, Tensor._is_view, Tensor.storage_offset)
+_GUARDABLE = (Tensor.is_shared, Tensor.is_pinned, Tensor.is_inference, is_view, Tensor.storage_offset)
 _UNGUARDABLE = (Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to)
 
 

@@ -27,6 +27,7 @@ from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
 from thunder_amp._torch.dynamo import OptimizedModule
+from thunder_amp._torch.modules import has_old_backward_hooks, outer_call, plain_call
 from thunder_amp._torch.tracing import detect_fake_mode, is_all_true
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -86,8 +87,8 @@ class TorchApi:
             self.paths.add(root, "")
             self.modules.append(("", type(root)))
         table: dict[Any, Callable[..., Any]] = {
-            torch.nn.Module._wrapped_call_impl: self._call_module,
-            torch.nn.Module._call_impl: self._call_module,
+            outer_call: self._call_module,
+            plain_call: self._call_module,
             OptimizedModule.__call__: self._call_module,
             torch.nn.Module.__getattr__: machine.attributes.member,
             torch.compiler.is_compiling: lambda: True,
@@ -199,12 +200,12 @@ class TorchApi:
             )
         self.modules.append((path, type(module)))
         try:
-            if (has_backward_hooks := self._has_hooks(module, _BACKWARD_HOOKS)) and module._get_backward_hooks()[1]:
+            if (has_backward_hooks := self._has_hooks(module, _BACKWARD_HOOKS)) and has_old_backward_hooks(module):
                 raise UnsupportedError(
                     f"{path} has a hook from the deprecated register_backward_hook. Use register_full_backward_hook."
                 )
             if has_backward_hooks or self._has_hooks(module, _FORWARD_HOOKS):
-                return machine.interpret(torch.nn.Module._call_impl, (module, *args), kwargs)  # type: ignore[arg-type]
+                return machine.interpret(plain_call, (module, *args), kwargs)  # type: ignore[arg-type]
             return machine.call(machine.attributes.get(module, "forward"), *args, **kwargs)
         except Exception as error:
             machine.note_failure(error)  # while the module is still known

@@ -27,7 +27,7 @@ from thunder_amp._ir import Number, Op, Rule, Site, Value, leaves, map_leaves
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES, AutocastState
-from thunder_amp._torch.autograd import is_functorch_wrapper, next_node_number, running_node
+from thunder_amp._torch.autograd import is_functorch_wrapper, next_node_number, number_of, running_node
 from thunder_amp._torch.dispatch import (
     DispatchKey,
     TorchDispatchMode,
@@ -105,7 +105,7 @@ class Calls(TorchFunctionMode):
 
     def site_of(self, node: torch.autograd.graph.Node) -> Site | None:
         """The call that made an autograd node."""
-        index = bisect.bisect_right(self._sites, node._sequence_nr(), key=lambda entry: entry[0]) - 1
+        index = bisect.bisect_right(self._sites, number_of(node), key=lambda entry: entry[0]) - 1
         return self._sites[index][1] if index >= 0 else None
 
     def __torch_function__(self, fn: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

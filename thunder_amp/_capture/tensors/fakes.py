@@ -19,6 +19,7 @@ from thunder_amp._state import plain_tensors
 from thunder_amp._torch.autograd import DelayedError
 from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
 from thunder_amp._torch.storage import storage_of
+from thunder_amp._torch.tensors import write_count
 from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource, marked_dims, set_conj, set_neg
 
 # For the path of a tensor or of a number, the sizes that it had when the function was last traced, and which varied.
@@ -94,7 +95,7 @@ class Fakes:
             return [source for source in self.inputs.values() if storage_of(source.fake) == storage_of(fake)]
 
     def any_input_is_written(self) -> bool:
-        return any(source.fake._version for source in self.inputs.values())
+        return any(write_count(source.fake) for source in self.inputs.values())
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, FakeTensor) and value.fake_mode is self.mode

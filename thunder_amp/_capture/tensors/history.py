@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Op, Value, leaves
 from thunder_amp._torch.autograd import number_of
+from thunder_amp._torch.tensors import is_view, write_count
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results a tensor is
 
@@ -104,8 +105,8 @@ class History:
     def _origin(self, fake: torch.Tensor, value: Value) -> Origin:
         if not fake.requires_grad:
             return (None, 0) if value.name in self._resolved else None
-        if fake._is_view():
-            return View(fake, fake._version)
+        if is_view(fake):
+            return View(fake, write_count(fake))
         if fake.is_leaf:
             return fake
         edge = fake.grad_fn, fake.output_nr

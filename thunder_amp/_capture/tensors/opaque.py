@@ -15,6 +15,7 @@ from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch import pytree
 from thunder_amp._torch.storage import shares_memory, strided_zeros
+from thunder_amp._torch.tensors import write_count
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -88,15 +89,16 @@ class OpaqueCall:
 
 
 def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), write_count(tensor)
 
 
 def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
     tensor, version = packed
-    if tensor._version != version:  # autograd leaves this check to the hooks
+    if write_count(tensor) != version:  # autograd leaves this check to the hooks
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"{tensor.dtype}{list(tensor.shape)} is at version {tensor._version}; expected version {version} instead."
+            f"{tensor.dtype}{list(tensor.shape)} is at version {write_count(tensor)}; "
+            f"expected version {version} instead."
         )
     return tensor
 
@@ -171,7 +173,7 @@ def record(
         except GuardOnDataDependentSymNode:
             raise value_dependent from cause
         call = OpaqueCall(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
-        versions = [x._version for x in samples]
+        versions = [write_count(x) for x in samples]
         try:
             _, result = call.evaluate(samples)
         except Exception as error:
@@ -183,7 +185,7 @@ def record(
         if not all(x is None or isinstance(x, torch.Tensor) for x in results):
             raise value_dependent from cause
         tensors = [x for x in results if x is not None]
-        call.written = [index for index, x in enumerate(samples) if x._version != versions[index]]
+        call.written = [index for index, x in enumerate(samples) if write_count(x) != versions[index]]
         if (call.written and any(needs_grad)) or any(shares_memory(x, y) for x in samples for y in tensors):
             raise UnsupportedError(
                 f"Fake tensors cannot follow {name}, and it cannot run as one call either, since it returns the memory "

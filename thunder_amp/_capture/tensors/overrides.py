@@ -14,6 +14,7 @@ from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import storage_of
+from thunder_amp._torch.tensors import write_count
 
 Run = Callable[[Sequence[Any], dict[str, Any]], Any]
 
@@ -79,7 +80,7 @@ def run_overridden(
 
     with no_autocast():
         result = run(substitute(cast, args), substitute(cast, kwargs))
-    if any(copy._version for copy in copies.values() if not copy.is_inference()):
+    if any(write_count(copy) for copy in copies.values() if not copy.is_inference()):
         raise refusal_to_write(override)
     # A question about a tensor or a view of it is no computation: it must see the tensor, not a copy.
     if copies and set(map(storage_of, tensors_in(result))) <= set(map(storage_of, copies.values())):

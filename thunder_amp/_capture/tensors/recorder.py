@@ -16,6 +16,7 @@ from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, 
 from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
+from thunder_amp._torch.overloads import schema_of
 from thunder_amp._torch.storage import storage_of
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ def written_by(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     else:
         written = [
             args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(operator._schema.arguments)
+            for position, argument in enumerate(schema_of(operator).arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
     return [x for x in leaves(written) if isinstance(x, torch.Tensor)]

@@ -11,6 +11,7 @@ from thunder_amp._capture.tensors.host import Host, refusal
 from thunder_amp._errors import UnsupportedError, unguardable, value_needed
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.autograd import is_functorch_wrapper
+from thunder_amp._torch.tensors import assert_on_device, write_count
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
 Tensor = torch.Tensor
@@ -77,7 +78,7 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
-        if not 0 < args[1] < 1 and args[0].ndim == 0 and args[0]._version == 0:
+        if not 0 < args[1] < 1 and args[0].ndim == 0 and write_count(args[0]) == 0:
             return torch.tensor(args[1] >= 1, device=args[0].device)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.has_any_symbol:
         return numbers.make_tensor(fn, args, kwargs)
@@ -93,7 +94,7 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     result = fn(*args, **kwargs)
     if fn is torch.nn.functional.one_hot and args and args[0].is_cpu and not is_functorch_wrapper(args[0]):
         # On fakes it is a comparison, which would give a row of zeros where eager raises.
-        torch._assert_async(((args[0] >= 0) & (args[0] < result.shape[-1])).all(), "one_hot: a class is out of range")
+        assert_on_device(((args[0] >= 0) & (args[0] < result.shape[-1])).all(), "one_hot: a class is out of range")
     if fn is torch.rand:
         host.uniform[id(result)] = result
     return result

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_autocast, python_dispatcher
+from thunder_amp._torch.overloads import schema_of
 from thunder_amp._torch.pytree import tree_leaves
 from thunder_amp._torch.storage import shares_memory
 from thunder_amp._torch.tracing import FakeTensorMode, detect_fake_mode
@@ -89,7 +90,7 @@ class _Lowering(TorchDispatchMode):
                     _check(leaf)
             self._record(Step(*RULES[op](out, *args, **kwargs), out))
             return out
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             raise Unsupported(str(op))
         with self:
             out = (decomposition(op) or op.decompose)(*args, **kwargs)

@@ -1,0 +1,54 @@
+"""Torch's private names are all in `thunder_amp._torch`, and the installed torch has each of them."""
+
+import ast
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import thunder_amp
+
+ROOT = Path(thunder_amp.__file__).parent
+INSIDE = sorted((ROOT / "_torch").glob("*.py"))
+OUTSIDE = sorted(set(ROOT.rglob("*.py")) - set(INSIDE))
+PRIVATE = re.compile(r"(^|\.)_[A-Za-z]")
+
+
+def private_attributes(*objects):
+    return {name for x in objects for name in dir(x) if PRIVATE.match(name)}
+
+
+def torch_names(tree):
+    """The dotted names in torch that a file imports or spells out."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and re.match(r"torch\b", node.module or ""):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and re.fullmatch(r"torch(\.\w+)+", ast.unparse(node)):
+            yield ast.unparse(node)
+
+
+def private_uses(path):
+    tree = ast.parse(path.read_text())
+    yield from (name for name in torch_names(tree) if PRIVATE.search(name) and ".aten." not in name)
+    leaf = torch.ones(1, requires_grad=True)
+    attributes = private_attributes(leaf, leaf.sin().grad_fn, torch.nn.Module(), torch.ops.aten.add.Tensor)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and node.attr in attributes:
+            if not re.fullmatch(r"self|super\(\)|_[A-Z]\w+|(torch.ops.)?aten|thunder_amp", ast.unparse(node.value)):
+                yield ast.unparse(node)
+
+
+def test_no_other_package_uses_one():
+    assert {path.name: uses for path in OUTSIDE if (uses := list(private_uses(path)))} == {}
+    assert list(private_uses(ROOT / "_torch/modules.py"))
+
+
+@pytest.mark.parametrize("path", INSIDE, ids=lambda path: path.stem)
+def test_this_torch_has_them_all(path):
+    importlib.import_module(f"thunder_amp._torch.{path.stem}")
+    for name in set(torch_names(ast.parse(path.read_text()))):
+        if path.stem != "cuda" or torch.backends.cuda.is_built():
+            pkgutil.resolve_name(name)

@@ -1,0 +1,10 @@
+"""What a tensor knows of its own past."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+write_count: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # it raises for an inference tensor
+is_view = torch.Tensor._is_view
+assert_on_device = torch._assert_async
