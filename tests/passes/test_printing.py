@@ -16,6 +16,7 @@ def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():
     forward, backward = str(thunder.last_traces(model)[-1]), str(thunder.last_backward_traces(model)[-1])
     assert "= aten.addmm(" in forward and "= aten.sum.dim_IntList(" in backward and "# In 29\n" in forward
     assert max(len(line.partition("#")[0].rstrip()) for line in f"{forward}\n{backward}".splitlines()) <= WIDTH
+    assert max(map(len, str(thunder.last_prologue_traces(model)[-1]).splitlines())) <= 2 * WIDTH
 
 
 @pytest.mark.parametrize("item", ["1", "'a, (b  # c'", '"it\'s, "', "[1, (2, 3)]"])

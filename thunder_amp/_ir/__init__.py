@@ -2,6 +2,7 @@
 
 from thunder_amp._ir.analysis import Storages, eliminate_dead_code
 from thunder_amp._ir.building import Builder, Flow, dense_meta, in_dependency_order, product, replaced
+from thunder_amp._ir.layout import wrapped
 from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves, out_of_place
 from thunder_amp._ir.trace import Trace
 from thunder_amp._ir.values import FLOAT_PREFIX, SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
@@ -31,4 +32,5 @@ __all__ = [
     "out_of_place",
     "product",
     "replaced",
+    "wrapped",
 ]

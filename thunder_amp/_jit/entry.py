@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from thunder_amp._capture import Capture, Check, is_literal
 from thunder_amp._errors import InputsError
-from thunder_amp._ir import Number
+from thunder_amp._ir import Number, wrapped
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
 from thunder_amp._jit.program import Program
@@ -32,7 +32,7 @@ class _Code(TraceCtx):
         self._text = "\n".join([str(self._provenance), f"def {signature}:", *(f"  {line}" for line in lines)])
 
     def python(self, **_: Any) -> str:
-        return self._text
+        return "\n".join(map(wrapped, self._text.split("\n")))
 
 
 def _harmless_errors(capture: Capture, pipeline: Pipeline) -> tuple[type[Exception], ...]:
