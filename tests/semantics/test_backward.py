@@ -294,3 +294,17 @@ def test_batch_norm_statistics_follow_train_and_eval():
         return seen, list(model.buffers()), gradients(seen[1], *model.parameters())
 
     assert_like_eager(scenario, tolerance=ROUNDED)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("reduce", ["amax", "mean"])
+def test_a_sparse_product_keeps_the_places_of_its_maxima(reduce):
+    """Its kernel does so only in grad mode, and its backward reads them unchecked."""
+
+    def scenario(jit):
+        edges, features = torch.randn(5, 6).relu(), torch.randn(6, 4, requires_grad=True)
+        gather = jit(lambda x: torch.sparse.mm(edges.to_sparse_csr(), x * 2, reduce).sin(), fullgraph=True)
+        y = gather(features)
+        return y, gradients(y, features)
+
+    assert_like_eager(scenario)

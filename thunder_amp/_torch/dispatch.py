@@ -25,6 +25,7 @@ __all__ = [
     "is_key_included",
     "keys_of",
     "no_autocast",
+    "no_autograd",
     "no_dispatch_modes",
     "no_function_modes",
     "operator_registry",
@@ -33,6 +34,7 @@ __all__ = [
 ]
 
 no_autocast = torch._C._DisableAutocast
+no_autograd = torch._C._AutoDispatchBelowAutograd
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
 excluding_keys = torch._C._ExcludeDispatchKeyGuard

@@ -5,16 +5,21 @@ from typing import Any
 import torch
 
 from thunder_amp._ir import Op, map_leaves, replaced
-from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.dispatch import OpOverload, no_autograd
 from thunder_amp._transforms.passes import Context, Pair
 
 # Torch cannot be asked for these. Other kernels that need it are told by an argument, which tracing has filled in.
-_READ_GRAD_MODE = (torch.ops.aten.mkldnn_rnn_layer.default,)
+_READ_GRAD_MODE = (torch.ops.aten.mkldnn_rnn_layer.default, torch.ops.aten._sparse_mm_reduce_impl.default)
 
 
 def with_grad_mode(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = map_leaves(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, (args, kwargs))
-    with torch.enable_grad():
+    """A kernel may also ask whether an input requires a gradient. Autograd itself sees nothing of the call."""
+
+    def as_leaf(x: Any) -> Any:
+        return x.detach().requires_grad_(x.is_floating_point()) if isinstance(x, torch.Tensor) else x
+
+    args, kwargs = map_leaves(as_leaf, (args, kwargs))
+    with torch.enable_grad(), no_autograd():
         return operator(*args, **kwargs)
 
 
