@@ -10,9 +10,13 @@ import thunder
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import codecache, compile_fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import thunder_amp
 from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions, unfused
+from thunder_amp._torch import inductor
 from thunder_amp.executors.inductor import Inductor
 
 
@@ -113,3 +117,17 @@ def test_without_a_compiler_it_says_so_once():
     done = subprocess.run([sys.executable, "-c", WITHOUT_COMPILER], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("needs a C++ compiler") == 1
+
+
+def test_inductors_cache_keeps_code_for_other_vector_widths_apart(monkeypatch):
+    """Code for AVX-512 also compiles for AVX2, where it gives garbage."""
+
+    def key(graph, inputs):
+        return codecache.compiled_fx_graph_hash(graph, inputs, {}, [])[0]
+
+    monkeypatch.setattr(compile_fx, "compile_fx_inner", key)
+    graph, x, keys = make_fx(lambda x: x.sin())(torch.ones(2)), FakeTensorMode().from_tensor(torch.ones(2)), []
+    for capability in ("AVX512", "AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", capability.__str__)
+        keys.append(inductor.compile_graph(graph, [x], [x]))
+    assert keys[0] == keys[2] != keys[1]

@@ -123,7 +123,10 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: 
     output.meta["original_output_strides"] = [x.stride() for x in expected]
     # Inductor would make this placeholder with FX's tracer, during which `torch.compile` raises in every thread.
     placeholder = mock.patch.object(InterpreterShim, "_dummy_gm", staticmethod(_empty_graph))
-    with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)), placeholder:
+    # The code depends on the width of the CPU's vectors, which Inductor's key leaves out. Another CPU's gives garbage.
+    tag = torch.compiler.config.cache_key_tag + torch.backends.cpu.get_cpu_capability()
+    key = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+    with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)), placeholder, key:
         return compile_fx_inner(graph, list(inputs))
 
 
