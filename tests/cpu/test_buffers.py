@@ -40,7 +40,7 @@ def forward(model, rows=512, x=None):
 
 def step(model, rows=512):
     forward(model, rows).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=1e-4).step()
+    torch.optim.SGD(model.parameters(), lr=1e-6).step()
     model.zero_grad()
 
 

@@ -175,6 +175,8 @@ def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, pa
     leaves = [x.requires_grad_() for x in (whole(batch, inputs, 19, 23), whole(outputs, inputs, *taps), whole(outputs))]
     expected = torch.conv2d(*leaves, stride, padding, dilation)
     grad, geometry = whole(*expected.shape), (padding, stride, dilation, 1)
+    if stride != (1, 1):  # torch then makes the image's gradient, and without AVX-512 sums it in bfloat16
+        grad = (grad / 3).trunc()
     x, weight, bias = low(leaves[0]), *(leaf.detach().bfloat16() for leaf in leaves[1:])
     assert torch.equal(pixels.convolution_as_product(x, weight, bias, geometry), expected.bfloat16())
     results = pixels.convolution_backward_as_products(low(grad), x, weight, geometry, [True] * 3)
@@ -183,7 +185,8 @@ def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, pa
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-def test_large_filters_are_products_where_we_multiply_in_float32(training):
+def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, training):
+    monkeypatch.setattr(kernels, "has_native_products", onednn.multiplies)
     made = []
 
     def scenario(jit):

@@ -11,6 +11,7 @@ from torch import Tensor
 from thunder_amp import _buffers
 from thunder_amp._buffers import Use
 from thunder_amp._cache import CachedCasts, Pooled
+from thunder_amp._cpu.kernels import widened_addmm, widened_bmm, widened_mm
 from thunder_amp._cpu.large_batch import large_addmm, large_mm
 from thunder_amp._cpu.products import cached_linear
 from thunder_amp._ir import Op, Storages, Trace, Value, leaves
@@ -23,7 +24,15 @@ aten = torch.ops.aten
 _WRITERS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
 _WRITERS |= {aten.gelu.default, aten.index_select.default, aten._softmax.default, aten._log_softmax.default}
 # Nothing else holds what these return.
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, large_mm, large_addmm, cached_linear)
+_PRODUCTS: tuple[Any, ...] = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    large_mm,
+    large_addmm,
+    cached_linear,
+)
+_PRODUCTS += (widened_mm, widened_addmm, widened_bmm)
 
 
 def _is_large(value: Any) -> bool:
