@@ -19,7 +19,7 @@ from torch import nn
 import thunder_amp
 from thunder_amp._autograd import buckets
 
-Wrap = Callable[[nn.Module], Any]
+Wrap = Callable[[Any], Any]
 
 
 def eight_layers() -> nn.Module:
@@ -29,7 +29,7 @@ def eight_layers() -> nn.Module:
 
 def training_step(wrap: Wrap, in_hooks: bool) -> Callable[[], None]:
     model, x = eight_layers(), torch.randn(64, 2048)
-    compiled = wrap(model)
+    compiled = wrap(lambda x: model(x))  # modules that are alike would share one trace, and so one cut
     optimizers = {weight: torch.optim.SGD([weight], 1e-3) for weight in model.parameters()}
 
     def update(weight: torch.Tensor) -> None:
