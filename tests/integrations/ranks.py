@@ -101,7 +101,7 @@ def like_eager(build, jit=unfused, tolerance=EXACT):
         results.append(train(model))
     assert_same(results[1], results[0], tolerance)
     ours = [stats for stats in map(thunder.compile_stats, model.modules()) if stats is not None]
-    assert ours and all(stats.calls >= 4 and stats.cache_misses == 1 for stats in ours)
+    assert ours and all(stats.calls >= 4 and stats.cache_misses <= 1 and not stats.recompilations for stats in ours)
     return model
 
 
