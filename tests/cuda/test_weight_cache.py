@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
+import thunder_amp
 from tests.cache.support import assert_same
 from tests.cuda import standin
 from thunder_amp._cache import CachedCasts, Request, cache_info, casting, clear_cache, watch
@@ -54,6 +56,18 @@ def test_stale_weights_take_one_launch_for_each_bucket(monkeypatch):
     clear_cache()
     monkeypatch.setattr(casting, "BUCKET_BYTES", 4 * 512)
     assert launches(lambda: cached(*weights)) == 3
+
+
+def test_fake_tensors_pass_the_intercepted_ops():
+    _, (weight,) = warm((8, 8))
+    weight.grad, x = torch.ones_like(weight), torch.ones(3).cuda()
+    want = weight.detach() - 0.5
+    torch.compile(torch.optim.SGD([weight], lr=0.5, foreach=True).step, backend="aot_eager")()
+    thunder_amp.jit(lambda x: torch._foreach_add_([x], 1.0), executors=["torch"], fullgraph=True)(x)
+    assert_same(weight.detach().cpu(), want.cpu())
+    assert x.tolist() == [2, 2, 2]
+    with FakeTensorMode():
+        assert torch._lazy_clone(torch.ones(3, device="cuda")).resize_(5).shape == (5,)
 
 
 def fused_sgd(weight):

@@ -5,7 +5,7 @@ of the wrappers, which it would otherwise try to compile after a graph break.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,8 +36,9 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
     """
 
     def before_lazy_clone(source: Tensor) -> None:
-        if not watch.is_marked(source):
-            on_write(source.untyped_storage())
+        storage = watch.plain_storage(source)
+        if storage is not None and not watch.is_marked(source):
+            on_write(storage)
 
     _intercept(torch.ops.aten._lazy_clone.default, before_lazy_clone)
 
@@ -87,9 +88,18 @@ def _intercept(op: OpOverload, before: Callable[..., None]) -> None:
 
 def _unmark_arguments(positions: list[int], *args: Any) -> None:
     for position in positions:
-        argument = args[position]
-        for tensor in (argument,) if isinstance(argument, Tensor) else argument:
-            _unmark_tensor(tensor)
+        tensors = (args[position],) if isinstance(args[position], Tensor) else args[position]
+        if _may_hold_a_mark(tensors):
+            for tensor in tensors:
+                _unmark_tensor(tensor)
+
+
+def _may_hold_a_mark(tensors: Sequence[Tensor]) -> bool:
+    """Every optimizer of the process pays for this, so it runs no Python for each tensor."""
+    try:
+        return any(map(watch.is_marked, tensors))
+    except RuntimeError:  # one is fake, or has no storage
+        return True
 
 
 def _unmark_tensor(tensor: Tensor) -> None:
