@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.cuda import standin
 from tests.cuda.support import needs_cuda, needs_nvfuser, randn
-from thunder_amp.executors.nvfuser import NvFuser
+from thunder_amp.executors.nvfuser import NvFuser, _split
+from thunder_amp.executors.nvfuser._kernel import Kernel
 
 pytestmark = [needs_cuda, needs_nvfuser]
 
@@ -73,10 +75,45 @@ def test_cross_entropy_with_ignored_rows(reduction):
     assert_as_eager(compiled(fn, *args), fn, *args)
 
 
-def test_a_class_out_of_range_gives_no_plausible_loss():
-    x = randn(2, 10)
-    region = compiled(lambda x, target: (F.cross_entropy(x, target),), x, torch.tensor([3, 4]).cuda())
-    assert region(x, torch.tensor([3, 10]).cuda())[0].isnan()
+@pytest.mark.skipif(not standin.is_active(), reason="on a GPU a failed assertion ends the process's use of CUDA")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_class_out_of_range_stops_at_an_assertion(reduction):
+    def fn(x, target):
+        return (F.cross_entropy(x, target, reduction=reduction),)
+
+    x, valid = randn(2, 10), torch.tensor([-100, 9]).cuda()
+    region = compiled(fn, x, valid)
+    assert_as_eager(region, fn, x, valid)
+    for wrong in (10, -1):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            region(x, torch.tensor([3, wrong]).cuda())
+
+
+@pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])
+def test_a_region_that_cannot_be_scheduled_is_split(tracing_mode, monkeypatch):
+    def fn(x):
+        first, second = (x * 2).bfloat16().split([6, 10], -1)
+        normed = F.layer_norm(second.float().transpose(0, 1), (10,))
+        return first.sin().flatten(0, 1) + 1, normed * 3, x.neg()
+
+    sizes = []
+
+    class OnlySmallOnes(Kernel):
+        def __init__(self, graph, inputs):
+            super().__init__(graph, inputs)
+            self.size = len(_split._stored(graph))
+
+        def __call__(self, *args):
+            if self.size > 3:
+                raise RuntimeError("no scheduler")
+            sizes.append(self.size)
+            return super().__call__(*args)
+
+    monkeypatch.setattr(_split, "Kernel", OnlySmallOnes)
+    region = compiled(fn, randn(4, 6, 16), tracing_mode=tracing_mode)
+    for shape in ((4, 6, 16), (4, 6, 16) if tracing_mode == "fake" else (5, 3, 16)):
+        assert_as_eager(region, fn, randn(*shape))
+    assert len(sizes) >= 4 and max(sizes) > 1
 
 
 def test_division_rounds_once():

@@ -21,8 +21,8 @@ from thunder_amp._patches import versions
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.pytree import tree_leaves
 from thunder_amp._transforms.passes import BackendPasses
-from thunder_amp.executors.nvfuser._kernel import Kernel
 from thunder_amp.executors.nvfuser._lower import can_lower
+from thunder_amp.executors.nvfuser._split import Splittable
 
 __all__ = ["NvFuser", "is_installed"]
 
@@ -60,7 +60,7 @@ class NvFuser:
         return len(devices) <= 1 and can_lower(op, args, kwargs)
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor]]:
-        return Kernel(graph, inputs)
+        return Splittable(graph, inputs)
 
 
 def is_installed() -> bool:

@@ -24,14 +24,17 @@ class Kernel:
     def __init__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
         expected = [node.meta["val"] for node in leaves(graph.graph.output_node().args)]
         # A decomposition may choose another dtype for a result than the op itself.
-        steps, results = lower(
+        steps, results, assertions = lower(
             lambda *args: [y.to(x.dtype) for x, y in zip(expected, graph(*args), strict=True)], inputs
         )
+        # A fusion cannot stop at an assertion. So it returns the flag, and torch's kernel asserts that.
+        flags, self._messages = [flag for flag, _ in assertions], [message for _, message in assertions]
+        outputs = [*zip(results, expected, strict=True), *zip(flags, flags, strict=True)]
         steps, sources = _without_views_of_inputs(steps, inputs)
-        steps, read = _needed(steps, results)
+        steps, read = _needed(steps, [*results, *flags])
         sources = [(tensor, position) for tensor, position in sources if id(tensor) in read]
         sizes = list({x.node.expr: x for step in steps for x in step.reads() if is_symbolic(x)}.values())
-        self.fusion = define([tensor for tensor, _ in sources], sizes, steps, list(zip(results, expected, strict=True)))
+        self.fusion = define([tensor for tensor, _ in sources], sizes, steps, outputs)
 
         self._positions = [position for _, position in sources]
         views = [
@@ -50,6 +53,8 @@ class Kernel:
         for i, shape, strides, offset in self._views(args):
             tensors[i] = tensors[i].as_strided(shape, strides, tensors[i].storage_offset() + offset)
         results: list[Tensor] = self.fusion.execute([*tensors, *self._sizes(args)], device=self._device)
+        for message in reversed(self._messages):
+            torch.ops.aten._assert_async.msg(results.pop(), message)
         if self._results_conform:
             return results
 

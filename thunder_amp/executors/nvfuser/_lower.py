@@ -19,7 +19,7 @@ from thunder_amp._torch.tracing import FakeTensorMode, detect_fake_mode
 from thunder_amp.executors.nvfuser._decompose import decomposition
 from thunder_amp.executors.nvfuser._prims import RULES, Unsupported
 
-prims = torch.ops.prims
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _DTYPES = {torch.bool, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64}
 _MAX_RANK = 8
@@ -50,6 +50,7 @@ class _Lowering(TorchDispatchMode):
         super().__init__()
         self._inputs = [x for x in inputs if isinstance(x, Tensor)]
         self.steps: list[Step] = []
+        self.assertions: list[tuple[Tensor, str]] = []
         self._reshaped: dict[int, Tensor] = {}  # by the id of a reshape's result, what was first reshaped
 
     def _sum(self, x: Tensor, dims: Sequence[int]) -> Tensor | None:
@@ -81,6 +82,8 @@ class _Lowering(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # a question about a tensor, such as its device
             return op(*args, **kwargs)
+        if op is aten._assert_async.msg:
+            return self.assertions.append(args)
         if op is prims.sum.default and (total := self._sum(*args)) is not None:
             return total
         if op in RULES:
@@ -99,13 +102,13 @@ class _Lowering(TorchDispatchMode):
         return out
 
 
-def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Step], Any]:
-    """The prims that `fn(*inputs)` runs, and its result."""
+def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Step], Any, list[tuple[Tensor, str]]]:
+    """The prims that `fn(*inputs)` runs, its result, and the flags that it asserts, each with its message."""
     fake_mode = detect_fake_mode(list(inputs)) or FakeTensorMode()
     lowering = _Lowering(inputs)
     with torch.no_grad(), no_autocast(), fake_mode, python_dispatcher(), lowering:
         result = fn(*inputs)
-    return lowering.steps, result
+    return lowering.steps, result, lowering.assertions
 
 
 def can_lower(op: OpOverload, args: tuple, kwargs: dict) -> bool:
