@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import thunder_amp
+from tests.cuda import launches
 from tests.cuda.support import needs_cuda, needs_nvfuser, needs_triton, randn
-from tests.helpers import assert_like_eager, assert_same, gradients, regions
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients, regions
 from thunder_amp._fusion import selection
 from thunder_amp.executors import nvfuser
 
@@ -84,6 +85,24 @@ def test_triton_keeps_a_rounding_that_was_asked_for():
     _, (source,) = run_and_get_code(fn, randn(72))
     assert region_names(fn) == ["Inductor0"]
     assert re.search(r"@triton\.jit.*\.to\(tl\.bfloat16\)", source, re.DOTALL)
+
+
+@needs_triton
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("rows", [2, 512])
+def test_a_wide_softmax_takes_no_more_kernels_than_with_torch_compile(rows):
+    def fn(x):
+        return x.float().log_softmax(-1)
+
+    x, ours = randn(rows, 50304, dtype=torch.bfloat16), thunder_amp.jit(fn, executors=["inductor"])
+    _, (source,) = run_and_get_code(launches.count, lambda: ours(x))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _, (theirs,) = run_and_get_code(launches.count, lambda: torch.compile(fn, dynamic=False)(x))
+    for sign in (".run(", "for r0_offset in"):  # launches, and passes over a row
+        assert 0 < source.count(sign) <= theirs.count(sign)
+    if rows == 2:
+        assert_same(ours(x), fn(x), ROUNDED)
 
 
 @needs_nvfuser

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -23,8 +24,9 @@ _SETTINGS = {
     "emulate_precision_casts": True,  # round wherever eager rounds
     "size_asserts": False,  # regions check their inputs themselves
     "comprehensive_padding": False,
-    "pattern_matcher": False,  # its patterns are for matrix products, and loading them takes seconds
 }
+# Inductor gives these for choices that were ours, so the user can do nothing about them.
+_CUDA_WARNINGS = r"\s*(CUDA libdevice not found|CUDA_HOME not set|Online softmax is disabled)"
 
 
 @functools.cache
@@ -61,12 +63,15 @@ class Inductor:
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> "Kernel | Future[_files.Files]":
         expected = [node.meta["val"] for node in graph.graph.output_node().all_input_nodes]
-        with inductor.settings(_SETTINGS):
+        # Loading its patterns takes seconds. Only CUDA has one that regions can use: the softmax in one pass.
+        with inductor.settings({**_SETTINGS, "pattern_matcher": expected[0].is_cuda}):
             with expected[0].fake_mode:
                 table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
             if not expected[0].is_cpu:
-                boxed = inductor.compile_graph(decomposed, inputs, expected).current_callable
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", _CUDA_WARNINGS)
+                    boxed = inductor.compile_graph(decomposed, inputs, expected).current_callable
                 return lambda *args: boxed(list(args))
             largest = _largest_bytes(decomposed)
             inductor.vector_probe()()
