@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu [--output gpu-results.json]
 
-It needs no network and stops within eight minutes. Under the stand-in (docs/cuda.md) it reports no timings.
+It needs no network and stops within eight minutes. Under the stand-in (docs/cuda.md) it times only the host.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from thunder_amp.executors.nvfuser import NvFuser
 
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS, TEST_SECONDS = 460, 200
-COLUMNS = ("ms", "speedup", "kernels", "gemms", "peak_mib", "error_vs_eager")
+COLUMNS = ("ms", "speedup", "host_ms", "host_vs_eager", "kernels", "gemms", "peak_mib", "error_vs_eager")
 
 
 def run_python(arguments: list[str], seconds: float) -> str:
@@ -87,8 +87,11 @@ def main() -> int:
         left = deadline - time.monotonic()
         figures = results["contenders"][name] = benchmark(name, min(left, 2 * left / (len(names) - done)))
         for workload, row in figures.items():
-            if "ms" in row and "ms" in (eager := results["contenders"]["eager"][workload]):
+            eager = results["contenders"]["eager"][workload]
+            if "ms" in row and "ms" in eager:
                 row["speedup"] = eager["ms"] / row["ms"]
+            if "host_ms" in row and "host_ms" in eager:
+                row["host_vs_eager"] = row["host_ms"] / eager["host_ms"]
         options.output.write_text(json.dumps(results, indent=2) + "\n")
 
     show(results)

@@ -90,16 +90,16 @@ def decode_step(compiler: Compiler) -> Step:
     return step
 
 
-def milliseconds(step: Step, rounds: int = 10, steps: int = 20) -> float:
-    """The median over rounds of the wall time of one step."""
+def milliseconds(step: Step, clock: Callable[[], float], rounds: int = 10, steps: int = 20) -> float:
+    """The median over rounds of the time of one step."""
     times = []
     for _ in range(rounds):
         torch.cuda.synchronize()
-        start = time.perf_counter()
+        start = clock()
         for _ in range(steps):
             step()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1000 / steps)
+        times.append((clock() - start) * 1000 / steps)
     return statistics.median(times)
 
 
@@ -121,8 +121,10 @@ def measure(workload: Callable[[Compiler], Step], compiler: Compiler) -> dict[st
         "gemms": counted.gemms,
         "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
     }
-    if not standin.is_active():  # there no kernel runs, so there is nothing to time or to compare
-        figures["ms"], figures["first_call_s"] = milliseconds(step), first_seconds
+    if standin.is_active():  # no kernel runs there, so all that takes time is the host's work of issuing the step
+        figures["host_ms"] = milliseconds(step, time.process_time)
+    else:
+        figures["ms"], figures["first_call_s"] = milliseconds(step, time.perf_counter), first_seconds
         figures["error_vs_eager"] = ((first - expected).norm() / expected.norm()).item()
     return figures
 
