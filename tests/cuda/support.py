@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.cuda import standin
-
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stand-in (docs/cuda.md)")
 needs_nvfuser = pytest.mark.skipif(not importlib.util.find_spec("nvfuser_direct"), reason="needs nvFuser")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-needs_gpu = pytest.mark.skipif(standin.is_active(), reason="the stand-in has no values for Triton's kernels")
+EXECUTORS = [pytest.param("nvfuser", marks=needs_nvfuser), pytest.param("inductor", marks=needs_triton)]
 
 
 def randn(*shape, dtype=torch.float32, requires_grad=False):

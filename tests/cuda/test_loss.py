@@ -8,13 +8,12 @@ from torch import nn
 
 import thunder_amp
 from tests.cuda import launches
-from tests.cuda.support import needs_cuda, needs_gpu, needs_nvfuser, needs_triton, randn
+from tests.cuda.support import EXECUTORS, needs_cuda, randn
 from tests.helpers import ROUNDED, assert_like_eager, gradients
 from thunder_amp._transforms.loss import _blocks
 
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
 
-NVFUSER = pytest.param("nvfuser", marks=needs_nvfuser)
 CLASSES = 1100
 LOSSES = {
     "smoothed, in autocast's dtypes": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), label_smoothing=0.1),
@@ -31,9 +30,9 @@ def step(jit, head, loss, returns_logits, dtype=torch.bfloat16, **options):
     return compiled, (value, logits, gradients(value * 1024, x, *head.parameters()))
 
 
-@pytest.mark.parametrize("executor", [NVFUSER, pytest.param("inductor", marks=[needs_triton, needs_gpu])])
+@pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("returns_logits", [False, True], ids=["blocked", "whole"])
-@pytest.mark.parametrize("name, dtype", zip(LOSSES, (torch.float16, torch.bfloat16), strict=True))
+@pytest.mark.parametrize("name, dtype", list(zip(LOSSES, (torch.float16, torch.bfloat16), strict=True)))
 def test_values_and_gradients(name, dtype, returns_logits, executor, monkeypatch):
     monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cuda", 16000)
     made = []
@@ -49,7 +48,7 @@ def test_values_and_gradients(name, dtype, returns_logits, executor, monkeypatch
     assert "aten._log_softmax" not in forward and ("blocked_softmax" in forward) != returns_logits
 
 
-@pytest.mark.parametrize("executor", [NVFUSER, pytest.param("inductor", marks=needs_triton)])
+@pytest.mark.parametrize("executor", EXECUTORS)
 def test_the_logits_are_never_whole(executor, monkeypatch):
     monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cuda", 300_000)
     head, x = nn.Linear(32, 16 * CLASSES).cuda(), randn(512, 32)

@@ -6,14 +6,11 @@ import torch
 
 import thunder_amp
 from tests.cuda import launches
-from tests.cuda.support import MODELS, needs_cuda, needs_gpu, needs_nvfuser, needs_triton, randn
+from tests.cuda.support import EXECUTORS, MODELS, needs_cuda, needs_nvfuser, needs_triton, randn
 from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions
 from thunder_amp._fusion import batching
 
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
-
-NVFUSER = pytest.param("nvfuser", marks=needs_nvfuser)
-WITH_VALUES = [NVFUSER, pytest.param("inductor", marks=[needs_triton, needs_gpu])]
 
 
 def stale_step(fn, model, x):
@@ -38,7 +35,7 @@ def step_costs(name, executor):
         yield launches.count(lambda fn=fn: stale_step(fn, model, x)), torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("executor", WITH_VALUES)
+@pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize(("name", "dtype"), [*((name, torch.bfloat16) for name in MODELS), ("mlp", torch.float16)])
 def test_values_and_gradients_across_an_update(name, dtype, executor):
     def scenario(jit):
@@ -55,7 +52,7 @@ def test_values_and_gradients_across_an_update(name, dtype, executor):
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
 
 
-@pytest.mark.parametrize("executor", WITH_VALUES)
+@pytest.mark.parametrize("executor", EXECUTORS)
 def test_lengths_that_vary(executor):
     def scenario(jit):
         model = MODELS["block"](64).cuda()
@@ -67,6 +64,21 @@ def test_lengths_that_vary(executor):
             results.append((y, gradients(y, x, *model.parameters())))
         assert fn is model or thunder.cache_misses(fn) == 2
         return results
+
+    assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_multihead_attention_with_masks(executor):
+    """nvFuser cannot schedule all of its regions whole."""
+
+    def scenario(jit):
+        layer = torch.nn.MultiheadAttention(8, 2, kdim=4, vdim=6, add_bias_kv=True).cuda()
+        inputs = [randn(*shape, requires_grad=True) for shape in ((5, 2, 8), (6, 2, 4), (6, 2, 6))]
+        future, padding = torch.ones(5, 6).triu(1).bool().cuda(), (torch.arange(6) > torch.tensor([[5], [3]])).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            results = jit(layer, executors=[executor])(*inputs, attn_mask=future, key_padding_mask=padding)
+        return results, gradients(results, *inputs, *layer.parameters())
 
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
 

@@ -58,7 +58,7 @@ OVER_ROWS = {
 }
 
 
-def run_fused(codes, operands):
+def run_fused(codes, operands, device):
     """The calls' results, and the ops that were fused. They read new tensors, which puts them all in one region."""
     scope = {"torch": torch, "aten": aten}
     source = f"""def calls(yes, a, b, c, mask):
@@ -66,18 +66,18 @@ def run_fused(codes, operands):
         return [{", ".join(codes)}]"""
     exec(source, scope)
     compiled = thunder_amp.jit(scope["calls"], executors=["inductor"], fullgraph=True)
-    results = compiled(torch.ones_like(operands.mask), *operands)
+    results = [x.cpu() for x in compiled(*(x.to(device) for x in (torch.ones_like(operands.mask), *operands)))]
     fused = {op.target for region in regions(thunder.last_traces(compiled)[-1]) for op in region.subsymbols}
     return results, {operator.overloadpacket for operator in fused}
 
 
-def sweep(slacks, operands):
-    """Compare each call that eager accepts. Returns the ops that were fused."""
+def sweep(slacks, operands, device="cpu"):
+    """Compare each call that eager accepts on the CPU. Returns the ops that were fused."""
     wanted, wide, faults = {}, operands.widened(), []
     for code in slacks:
         with contextlib.suppress(RuntimeError):  # not for this dtype
             wanted[code] = operands.evaluate(code)
-    results, fused = run_fused(wanted, operands)
+    results, fused = run_fused(wanted, operands, device)
     for (code, want), got in zip(wanted.items(), results, strict=True):
         slack = torch.as_tensor(wide.evaluate(slacks[code])).nan_to_num(0, 0)
         wrong = wrong_elements(got, want, wide.evaluate(code), slack)

@@ -7,7 +7,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from tests.cuda.standin import LIBRARY_VARIABLE
+from tests.cuda.standin import LIBRARY_VARIABLE, TRITON_VARIABLE
 
 HERE = Path(__file__).parent
 
@@ -23,9 +23,8 @@ def include_flags() -> list[str]:
 
 
 def main(arguments: list[str]) -> int:
-    defines = []
-    if arguments[:1] == ["--skip-nvrtc"]:
-        defines, arguments = ["-DSKIP_NVRTC"], arguments[1:]
+    option = arguments.pop(0) if arguments[:1] in (["--skip-nvrtc"], ["--compile-triton"]) else None
+    defines = ["-DSKIP_NVRTC"] if option == "--skip-nvrtc" else []
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "libcuda.so.1")
         compiler = [os.environ.get("CC", "cc"), "-std=gnu11", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
@@ -34,6 +33,7 @@ def main(arguments: list[str]) -> int:
         environment = {
             **os.environ,
             LIBRARY_VARIABLE: str(library),
+            TRITON_VARIABLE: "1" if option == "--compile-triton" else "",
             "LD_PRELOAD": str(library),
             "PYTEST_PLUGINS": "tests.cuda.standin.plugin",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parents[2]), os.environ.get("PYTHONPATH")])),

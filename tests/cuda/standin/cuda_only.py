@@ -86,6 +86,17 @@ def _cudnn_transposed(
     return aten.convolution(x, weight, None, stride, padding, dilation, True, extra, rest[0])
 
 
+def _cudnn_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    out, mean, rstd = aten.native_batch_norm(_wide(x), *rest)
+    return out.to(x.dtype), mean, rstd, torch.empty(0, dtype=torch.uint8)
+
+
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *tensors, eps, _ = rest
+    grad_x, *others = aten.native_batch_norm_backward(_wide(grad), _wide(x), *tensors, True, eps, [True] * 3)
+    return grad_x.to(x.dtype), *others
+
+
 # What runs on the CPU in place of the operator itself.
 VARIANTS: dict[OpOverload, Callable[..., Any]] = {
     **{op: _softmax(op) for op in (aten._softmax.default, aten._log_softmax.default)},
@@ -95,6 +106,8 @@ VARIANTS: dict[OpOverload, Callable[..., Any]] = {
     },
     **{op: decomposition_table[op] for op in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)},
     aten.gelu.default: _gelu,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.cudnn_convolution.default: _cudnn_convolution,
     aten.cudnn_convolution_transpose.default: _cudnn_transposed,
     aten.native_layer_norm.default: _layer_norm,
@@ -150,7 +163,7 @@ def attention_kernels() -> dict[OpOverload, Callable[..., Any]]:
         return run
 
     kernels = {}
-    for kind in ("flash", "efficient"):
+    for kind in ("flash", "efficient", "cudnn"):
         name = f"_scaled_dot_product_{kind}_attention"
         for op, arithmetic in ((name, _attention), (f"{name}_backward", _attention_backward)):
             overload = getattr(aten, op).default

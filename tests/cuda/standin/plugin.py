@@ -7,9 +7,9 @@ import pytest
 
 @pytest.fixture(autouse=True, scope="session")
 def standin_values() -> Iterator[None]:
-    from tests.cuda.standin import fusions, values
+    from tests.cuda.standin import fusions, triton_kernels, values
 
-    with values.computed(), fusions.evaluated():
+    with values.computed(), fusions.evaluated(), triton_kernels.interpreted():
         yield
 
 

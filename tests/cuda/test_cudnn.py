@@ -1,0 +1,50 @@
+"""The operators that torch chooses where cuDNN is on, as it is on a GPU. The stand-in has their arithmetic."""
+
+import pytest
+import thunder
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import thunder_amp
+from tests.cuda.support import EXECUTORS, Block, needs_cuda, randn
+from tests.helpers import ROUNDED, assert_like_eager, gradients
+
+pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
+
+
+@pytest.fixture(autouse=True)
+def with_cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+
+
+def check(make_model, shapes, dtype, executor, operator, memory_format=torch.preserve_format):
+    def scenario(jit):
+        model, results = make_model().cuda(), []
+        fn = jit(model, executors=[executor])
+        for shape in shapes:
+            x = randn(*shape).to(memory_format=memory_format).requires_grad_()
+            with torch.autocast("cuda", dtype):
+                y = fn(x)
+            results.append((y, gradients(y, x, *model.parameters())))
+        assert fn is model or operator in str(thunder.last_traces(fn)[-1])
+        with torch.no_grad(), torch.autocast("cuda", dtype):
+            return results, fn.eval()(x), dict(model.named_buffers())
+
+    assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_attention(executor):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        check(lambda: Block(64), [(2, 16, 64), (2, 12, 64)], torch.bfloat16, executor, "cudnn_attention")
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolution_and_batch_norm(memory_format, executor):
+    def make_model():
+        layers = nn.Conv2d(4, 8, 3, bias=False), nn.BatchNorm2d(8), nn.GELU(), nn.Conv2d(8, 4, 1)
+        return nn.Sequential(*layers).to(memory_format=memory_format)
+
+    check(make_model, [(3, 4, 6, 6), (2, 4, 6, 6)], torch.float16, executor, "cudnn_batch_norm", memory_format)
