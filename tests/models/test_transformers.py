@@ -5,7 +5,7 @@ import thunder
 import torch
 
 import thunder_amp
-from tests.helpers import ROUNDED, assert_like_eager, regions
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, regions, unfused
 from tests.models.zoo import MODELS, text
 
 pytestmark = pytest.mark.filterwarnings(
@@ -130,3 +130,18 @@ def test_prompts_of_many_lengths_with_a_static_cache():
 
     assert_like_eager(scenario)
     assert thunder.cache_misses(made[-1]) <= 4
+
+
+@pytest.mark.slow
+def test_the_warm_up_of_a_server_covers_other_sizes():
+    model = MODELS["llama"][0]().eval()
+    compiled = unfused(model, dynamic=True)
+
+    def answer(model, prompts):
+        return model.generate(prompts, attention_mask=torch.ones_like(prompts), min_new_tokens=3, max_new_tokens=3)
+
+    answer(compiled, torch.randint(3, 50, (2, 9)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for prompts in (torch.randint(3, 50, size) for size in ((3, 3), (2, 20), (5, 2))):
+            assert_same(*(torch.manual_seed(0) and answer(x, prompts) for x in (compiled, model)))
+    assert thunder.cache_misses(compiled) == 2
