@@ -5,6 +5,7 @@ They compute a low-precision operator in float32 and round its result once, as e
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -71,8 +72,9 @@ def _nll_loss(
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     losses = -torch.where(_classes(x, target, weight, ignore_index), wide, 0).sum(1)
     counted = target != ignore_index
-    is_class = (target >= 0) & (target < x.shape[1])
-    aten._assert_async.msg((is_class | ~counted).float().amin(), "A target of the loss is out of bounds.")
+    is_wrong = counted & ((target < 0) | (target >= x.shape[1]))
+    aten._assert_async.msg(is_wrong.to(wide.dtype).sum() == 0, "A target of the loss is out of bounds.")
+    losses = torch.where(is_wrong, math.nan, losses)  # tied to the loss, the check shares its kernel
     if reduction == _NONE:
         return losses.to(x.dtype), x.new_full((), 0)
     count = counted.to(wide.dtype).sum()
