@@ -113,7 +113,8 @@ class Entry:
 
     def progress(self, failed: Check) -> int:
         """How many of the guards are known to have held before it."""
-        return next((index for index, check in enumerate(self._checks) if check is failed), 0)
+        conditions = filter(None, map(_CONDITION.fullmatch, self._guards))
+        return next((count for count, x in enumerate(conditions) if self._checks[int(x["index"])] is failed), 0)
 
     def describe(self, failed: Check, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What has changed, with the new value if there is one to show."""
