@@ -1,6 +1,7 @@
 """The least time that a step could take on this machine: its products at full speed, or its weights read once."""
 
 import timeit
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,15 @@ class Limits(NamedTuple):
         return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bytes_per_second / 1e9:.0f} GB/s"
 
 
-def machine_limits(dtype: torch.dtype) -> Limits:
-    square, out, long = torch.randn(1024, 1024).to(dtype), torch.empty(1024, 1024, dtype=dtype), torch.ones(1 << 26)
-    product = min(timeit.repeat(lambda: torch.mm(square, square, out=out), number=1, repeat=50))
-    reading = min(timeit.repeat(long.sum, number=1, repeat=20))
-    return Limits(2 * 1024**3 / product, long.nbytes / reading)
+def _flops(dtype: torch.dtype) -> float:
+    square, out = torch.randn(1024, 1024).to(dtype), torch.empty(1024, 1024, dtype=dtype)
+    return 2 * 1024**3 / min(timeit.repeat(lambda: torch.mm(square, square, out=out), number=1, repeat=50))
+
+
+def machine_limits(dtypes: Iterable[torch.dtype]) -> Limits:
+    """Products count at the rate of the fastest of these dtypes. On some CPUs that is float32."""
+    long = torch.ones(1 << 26)
+    return Limits(max(map(_flops, dtypes)), long.nbytes / min(timeit.repeat(long.sum, number=1, repeat=20)))
 
 
 def least_seconds(step: Step, limits: Limits) -> float:

@@ -144,7 +144,7 @@ def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("error", thunder_amp.FallbackWarning)
     contenders = [*dict.fromkeys(["eager", *arguments.peers]), OURS]
-    limits = machine_limits(torch.bfloat16 if HAS_BFLOAT16 else torch.float32)
+    limits = machine_limits([torch.float32, torch.bfloat16] if HAS_BFLOAT16 else [torch.float32])
     print(
         f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads, {limits}; ms per step\n"
     )
