@@ -139,8 +139,9 @@ def interpreted() -> Iterator[None]:
             if is_launched():
                 launch(kernel, *args, **options)
             if values.are_computed():
+                built = kernel.launchers or kernel.compile_results  # one from Inductor's cache has only the latter
                 with torch._C._DisableAutocast():
-                    _interpret(kernel, kernel.launchers[0].config if kernel.launchers else kernel.configs[0], args)
+                    _interpret(kernel, built[0].config if built else kernel.configs[0], args)
 
     with mock.patch.multiple(CachingAutotuner, precompile=precompile_if_launched, run=run):
         yield
