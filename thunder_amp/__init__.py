@@ -9,9 +9,9 @@ from thunder_amp._dynamo import last_graphs
 from thunder_amp._errors import CompilationLimitWarning, FallbackWarning, UnguardedValueWarning, UnsupportedError
 from thunder_amp._inspect import check, explain, find_overflow
 from thunder_amp._install import install, uninstall
-from thunder_amp._jit.api import jit
+from thunder_amp._jit import jit
 from thunder_amp._policy import Policy
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms import AutocastTransform
 
 __all__ = [
     "AutocastTransform",

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_amp._jit.function import compiler_of
-from thunder_amp._jit.module import compile_in_place, is_compiled_in_place, outermost
-from thunder_amp._jit.options import checked
+from thunder_amp._jit import checked, compile_in_place, compiler_of, is_compiled_in_place, outermost
 from thunder_amp._torch.dynamo import eval_frame
 from thunder_amp._torch.modules import children_of
 from thunder_amp._trainers import follow_regions, switch_cache

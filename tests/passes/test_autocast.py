@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.passes.support import captured, names
 from thunder_amp._state import AutocastState
 from thunder_amp._transforms.autocast import emit_casts
-from thunder_amp._transforms.simplify import simplify
+from thunder_amp._transforms.simplifying import simplify
 
 CAST = "convert_element_type"
 

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.passes.support import before_and_after, names
-from thunder_amp._fusion.fuse import fuse
+from thunder_amp._fusion.fusing import fuse
 from thunder_amp._transforms.grad_mode import restore_grad_mode
 from thunder_amp._transforms.loss import fuse_losses
 from thunder_amp._transforms.matmul import fold_batched_products
-from thunder_amp._transforms.simplify import simplify
+from thunder_amp._transforms.simplifying import simplify
 from thunder_amp._transforms.weights import cache_weight_casts
 
 CAST = "convert_element_type"

@@ -9,7 +9,7 @@ from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
 from thunder_amp._transforms.memory import delete_after_last_use
 from thunder_amp._transforms.passes import Context, Pair
 from thunder_amp._transforms.recompute import recompute_cheap_values
-from thunder_amp._transforms.simplify import simplify
+from thunder_amp._transforms.simplifying import simplify
 
 aten = torch.ops.aten
 

@@ -1,5 +1,5 @@
 """Joins a compiled forward to torch's autograd: its backward as a graph of nodes, and higher derivatives."""
 
-from thunder_amp._autograd.backward import Backward
+from thunder_amp._autograd.backward import CompiledBackward
 
-__all__ = ["Backward"]
+__all__ = ["CompiledBackward"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._autograd.nodes import Call, Graph, Node
+from thunder_amp._autograd.nodes import CallState, Node, NodeGraph
 from thunder_amp._autograd.passes import run_node
 from thunder_amp._autograd.pieces import cut
 from thunder_amp._autograd.replay import Held, Sources
@@ -21,7 +21,7 @@ Tensor = torch.Tensor
 
 class ThunderFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: tuple[Node, Call, Sequence[Any], Held, Tensor], *edges: Tensor) -> Tensor:
+    def forward(ctx: Any, state: tuple[Node, CallState, Sequence[Any], Held, Tensor], *edges: Tensor) -> Tensor:
         node, call, saved, ctx.held, result = state
         ctx.node, ctx.call = node, call
         ctx.set_materialize_grads(False)
@@ -39,7 +39,7 @@ class ThunderFunction(torch.autograd.Function):
 _add_node = direct_apply(ThunderFunction)
 
 
-class Backward:
+class CompiledBackward:
     def __init__(
         self,
         capture: Capture,
@@ -62,7 +62,7 @@ class Backward:
         ]
         self.sources = Sources(capture, forward)
         readers = Counter(name for piece in pieces for name in piece.received)
-        self._graph = Graph(self._nodes, readers, self.sources, compile_kernels, capture.readings)
+        self._graph = NodeGraph(self._nodes, readers, self.sources, compile_kernels, capture.readings)
         self._read_late = [index for index, x in enumerate(saved) if x.name in capture.read_late]
         self._first_output = len(capture.forward.args)
         self._overwritten = {self._first_output + place: index for index, place in capture.cloned_inputs.items()}
@@ -93,7 +93,7 @@ class Backward:
     ) -> list[Any]:
         """Gives the outputs their history. Grad mode must be on."""
         weights = [(lookup, [inputs[position] for position in positions]) for lookup, positions in self._lookups]
-        call = Call(self._graph, late, weights)
+        call = CallState(self._graph, late, weights)
         if self._read_late:  # eager would not mind a write into these before the backward
             saved = [x.data if index in self._read_late else x for index, x in enumerate(saved)]
         for index in self._leaves:

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from thunder_amp._autograd.nodes import Graph
+from thunder_amp._autograd.nodes import NodeGraph
 from thunder_amp._autograd.runner import Present, Runner
 
 
-def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> Callable[..., Any]:
+def prepare(graph: NodeGraph, first: Runner, waiting: Collection[str]) -> Callable[..., Any]:
     """The function of `first` for the values that are waiting. The pieces that follow from it are made ready too."""
     expected: list[tuple[Runner, Present]] = []
 
@@ -23,7 +23,7 @@ def prepare(graph: Graph, first: Runner, waiting: Collection[str]) -> Callable[.
     return first.ready[expected[0][1]]
 
 
-def _forecast(graph: Graph, first: Runner, names: set[str]) -> Iterator[tuple[Runner, Present]]:
+def _forecast(graph: NodeGraph, first: Runner, names: set[str]) -> Iterator[tuple[Runner, Present]]:
     """It cannot know of gradients that the caller has yet to bring. A piece that gets one begins a new forecast."""
     cotangents = {node.place: node.cotangent for node in graph.nodes if node.piece.node_of is not None}
     seen: set[Runner] = set()

@@ -42,7 +42,7 @@ class Node:
 
 
 @dataclass
-class Graph:
+class NodeGraph:
     """The nodes of one compilation, in the order in which they should run."""
 
     nodes: list[Node]
@@ -58,12 +58,12 @@ class Graph:
         return len(self.nodes) == 1 and len(self.nodes[0].runners) == len(self.nodes[0].piece.received) == 1
 
 
-class Call:
+class CallState:
     """What the nodes of one call share. It must not lead back to them: nothing could collect that cycle."""
 
     __slots__ = ("graph", "late", "weights", "nodes", "outputs", "places", "meetings", "passes")
 
-    def __init__(self, graph: Graph, late: list[Any], weights: list[Any]) -> None:
+    def __init__(self, graph: NodeGraph, late: list[Any], weights: list[Any]) -> None:
         self.graph, self.late, self.weights = graph, late, weights
         self.nodes: list[weakref.ref[Any]] = []
         self.outputs: dict[int, weakref.ref[Tensor]] = {}

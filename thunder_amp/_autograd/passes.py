@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.forecast import prepare
-from thunder_amp._autograd.nodes import Call, Graph, Node, saved_by_node
+from thunder_amp._autograd.nodes import CallState, Node, NodeGraph, saved_by_node
 from thunder_amp._autograd.replay import Held, Meetings, Replay
 from thunder_amp._autograd.runner import Present, Runner
 from thunder_amp._errors import FallbackWarning
@@ -31,7 +31,7 @@ class CompiledPass:
     So it is freed at its last use, whereas autograd holds a node's arguments until the node returns.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: NodeGraph) -> None:
         self._graph, self._readers = graph, graph.readers
         self._waiting: dict[str, list[Any]] = {}  # each value, and how many pieces have yet to take it
         self._reached: set[int | None] = set()  # the outputs whose nodes have run
@@ -107,7 +107,7 @@ def _run_alone(ctx: Any, cotangent: Tensor) -> Sequence[Tensor | None]:
 class ReplayPass:
     """A pass whose gradients must have a history, or that kernels cannot read: a replay of the forward serves it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallState) -> None:
         self._graph = call.graph
         self._cotangents: dict[int, Tensor | None] = {}
         self._gradients: dict[frozenset[int], dict[int, Tensor | None]] = {}
@@ -115,7 +115,7 @@ class ReplayPass:
         self._wanted: set[int] = set()
         self._replay = self._build(call)
 
-    def _build(self, call: Call) -> Replay:
+    def _build(self, call: CallState) -> Replay:
         saved: dict[int, Any] = {}
         held: Held | None = None
         nodes = [ctx for ref in call.nodes if (ctx := ref()) is not None]
@@ -158,7 +158,7 @@ class ReplayPass:
         return [self._gradients[piece.outputs].pop(target, None) for target in piece.targets]
 
 
-def _is_outdated(call: Call) -> bool:
+def _is_outdated(call: CallState) -> bool:
     """Whether a custom backward would now read other values than it was traced with. A replay runs its Python."""
     if call.graph.readings is None or (changed := call.late[call.graph.readings].changed()) is None:
         return False
@@ -169,7 +169,7 @@ def _is_outdated(call: Call) -> bool:
 
 def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
     """In the pass of the running backward, which starts at the first node that the engine reaches."""
-    call: Call = ctx.call
+    call: CallState = ctx.call
     current: CompiledPass | ReplayPass | None = call.passes.get(backward_id()) if call.passes else None
     if current is None:
         for lookup, weights in call.weights:

@@ -12,7 +12,7 @@ from thunder_amp._ir import Handle, Trace, Value
 Present = tuple[bool, ...]  # for each value that a piece receives, whether it exists
 
 
-class Steps(Protocol):
+class PassResults(Protocol):
     """A trace after each pass."""
 
     @property
@@ -21,7 +21,8 @@ class Steps(Protocol):
     def to_function(self) -> Callable[..., Any]: ...
 
 
-Finish = Callable[[Sequence[Trace]], Steps]  # fuses the last of the traces; the result takes its inputs as one list
+# Fuses the last of the traces. The result takes its inputs as one list.
+Finish = Callable[[Sequence[Trace]], PassResults]
 CompileKernels = Callable[[Iterable[Any]], None]  # of these targets, together
 
 
@@ -32,10 +33,10 @@ class Runner:
         self.tensors = piece.saved[: sum(isinstance(x, Value) for x in saved)]
         self.objects = piece.saved[len(self.tensors) :]
         self.holds_memory = any(isinstance(x, (Value, Handle)) for x in saved)
-        self._finished: dict[Present, tuple[Steps, Callable[..., Any]]] = {}
+        self._finished: dict[Present, tuple[PassResults, Callable[..., Any]]] = {}
         self.ready: dict[Present, Callable[..., Any]] = {}  # those whose kernels have been seen to
 
-    def finished(self, present: Present) -> tuple[Steps, Callable[..., Any]]:
+    def finished(self, present: Present) -> tuple[PassResults, Callable[..., Any]]:
         if present not in self._finished:
             with compiling("preparing the backward"), interrupts_held():
                 piece = self.piece

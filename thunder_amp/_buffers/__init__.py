@@ -3,8 +3,8 @@
 A piece of it is used again only when the storage that lay in it has died, so no live tensor is ever overwritten.
 """
 
-from . import pages
 from .budget import BUDGET
+from .pages import discard_pages, in_huge_pages
 from .pool import LEAST_BYTES, POOL, Reservation, Use, call_for, empty, empty_like, empty_strided
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "empty",
     "empty_like",
     "empty_strided",
-    "pages",
+    "discard_pages",
+    "in_huge_pages",
     "call_for",
 ]

@@ -27,6 +27,6 @@ def in_huge_pages(new: Tensor) -> Tensor:
     return new
 
 
-def discard(address: int, nbytes: int) -> None:
+def discard_pages(address: int, nbytes: int) -> None:
     """Give back the pages that lie wholly inside this range. Their contents are lost."""
     _advise(address, nbytes, "MADV_DONTNEED")

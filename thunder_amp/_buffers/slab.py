@@ -31,4 +31,4 @@ class Slab:
             weakref.finalize(holder, self._discard, offset, size).atexit = False
 
     def _discard(self, offset: int, size: int) -> None:
-        pages.discard(self._address + offset, size)
+        pages.discard_pages(self._address + offset, size)

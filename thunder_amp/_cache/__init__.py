@@ -6,6 +6,7 @@ Depends on torch and the kept buffers alone. It hands out detached copies; gradi
 from thunder_amp._torch.storage import is_out_of_memory
 
 from .cached_casts import CachedCasts
+from .casting import cast_together
 from .control import CacheInfo, cache_info, clear_cache, release_memory, set_cache_limit
 from .request import Layout, Lifetime, Pooled, Request
 
@@ -17,6 +18,7 @@ __all__ = [
     "Pooled",
     "Request",
     "cache_info",
+    "cast_together",
     "clear_cache",
     "is_out_of_memory",
     "release_memory",

@@ -35,7 +35,7 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container
             elif position in pooled and _is_large_on_cpu(source, dtype):
                 copy = _buffers.empty_like(source, dtype).copy_(source)
             elif _is_large_on_cpu(source, dtype):
-                copy = _buffers.pages.in_huge_pages(torch.empty_like(source, dtype=dtype)).copy_(source)
+                copy = _buffers.in_huge_pages(torch.empty_like(source, dtype=dtype)).copy_(source)
             else:
                 copy = source.to(dtype)
             copies.append(copy)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from thunder_amp._buffers import pages
+from thunder_amp._buffers import discard_pages
 from thunder_amp._torch.mapped import CAN_SWAP_MEMORY, owners_of, swap_memory
 from thunder_amp._torch.storage import address_of, holders_of
 
@@ -41,7 +41,7 @@ def move_out_of_files(weights: Sequence[Tensor]) -> None:
         # Another thread may be reading the old memory, so it stays mapped. Its pages need not stay resident.
         moved.mapping = storage  # type: ignore[attr-defined]
         if any(address in mapping.addresses and mapping.is_clean for mapping in mappings):
-            pages.discard(address, storage.nbytes())
+            discard_pages(address, storage.nbytes())
 
 
 def _private_mappings() -> list[_Mapping]:

@@ -2,25 +2,35 @@
 
 from thunder_amp._capture.backward import Dependence, caused_by, flat, or_zeros
 from thunder_amp._capture.failure import Failure
-from thunder_amp._capture.graph import Graph
+from thunder_amp._capture.graph import FxGraph
 from thunder_amp._capture.python.guards import Check, GuardStep
 from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.native import within
 from thunder_amp._capture.python.torch_api import ORIGINAL, traced_as, uncompiled
 from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import FunctionStep, HookStep, Link, OpStep
 from thunder_amp._capture.session import capture
+from thunder_amp._capture.tensors.calls import call_name
 from thunder_amp._capture.tensors.checkpoint import RandomState, get_random_state, swap_random_state
 from thunder_amp._capture.tensors.fakes import SizeHistory, Symbolic
 from thunder_amp._capture.tensors.opaque import OpaqueCall
+from thunder_amp._capture.tensors.overrides import (
+    autocast_devices,
+    is_overridable,
+    run_overridden,
+    substitute,
+    tensors_in,
+)
+from thunder_amp._capture.tensors.recorder import written_by
 
 __all__ = [
     "ORIGINAL",
     "Capture",
     "Check",
-    "Failure",
     "Dependence",
+    "Failure",
     "FunctionStep",
-    "Graph",
+    "FxGraph",
     "GuardStep",
     "HookStep",
     "Link",
@@ -30,13 +40,21 @@ __all__ = [
     "RandomState",
     "SizeHistory",
     "Symbolic",
+    "autocast_devices",
+    "call_name",
     "capture",
     "caused_by",
     "flat",
     "get_random_state",
-    "swap_random_state",
     "is_literal",
+    "is_overridable",
     "or_zeros",
+    "run_overridden",
+    "substitute",
+    "swap_random_state",
+    "tensors_in",
     "traced_as",
     "uncompiled",
+    "within",
+    "written_by",
 ]

@@ -11,12 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 
 from thunder_amp._capture import ending
 from thunder_amp._capture.aliases import Aliases
-from thunder_amp._capture.backward import Arrival, Backward, autograd_nodes, flat
+from thunder_amp._capture.backward import Arrival, BackwardRecorder, autograd_nodes, flat
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.rebuild import Builder, holds_fakes
+from thunder_amp._capture.python.rebuild import Rebuilder, holds_fakes
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.python.watch import Readings
 from thunder_amp._capture.result import Capture, OutputKind
@@ -55,9 +55,9 @@ class Assembly:
         self.session, self.names, self.fakes, self.recorder = session, session.names, session.fakes, session.recorder
         self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
         self.outputs = ending.Outputs(self.recorder, self._variable_of)
-        self._backward = Backward(self.recorder, self.calls)
+        self._backward = BackwardRecorder(self.recorder, self.calls)
         self._late: list[tuple[Handle, Callable[[], str]]] = []
-        self._late_builder = Builder(self.guards, self.machine.created, self.outputs.detached_code, "held")
+        self._late_builder = Rebuilder(self.guards, self.machine.created, self.outputs.detached_code, "held")
 
     @property
     def differentiating(self) -> Site | None:
@@ -106,7 +106,7 @@ class Assembly:
             computed.append(value)
             return f"computed[{len(computed) - 1}]"
 
-        builder = Builder(self.guards, self.machine.created, parameter, "made")
+        builder = Rebuilder(self.guards, self.machine.created, parameter, "made")
         builder.replay(effect)
         name = self.names.numbered("effect")
 
@@ -119,7 +119,7 @@ class Assembly:
 
     def finish(self, result: Any, autograd: bool, given: set[int]) -> Capture:
         recorder, outputs = self.recorder, self.outputs
-        builder = Builder(self.guards, self.machine.created, outputs.code, "made")
+        builder = Rebuilder(self.guards, self.machine.created, outputs.code, "made")
         for effect in (*self.machine.effects.log, *self.session.builtins.net_context_changes()):
             builder.replay(effect)
         returned = builder.build(result)
@@ -200,7 +200,7 @@ class Assembly:
         variables = list(map(self._variable_of, self.fakes.inputs.values()))
         return Aliases(self.recorder, self.outputs.fakes, self.guards.constant).lines(variables)
 
-    def _place_hooks(self, builder: Builder) -> None:
+    def _place_hooks(self, builder: Rebuilder) -> None:
         """A hooked tensor becomes an output, and its real counterpart gets the hook, unless it was overwritten."""
         for noted in self.recorder.history.hooks:
             if noted.fake.grad_fn is noted.node:

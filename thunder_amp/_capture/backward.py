@@ -93,7 +93,7 @@ class _Seeds(TorchDispatchMode):
             return operator(*args, **(kwargs or {}))
 
 
-class Backward:
+class BackwardRecorder:
     def __init__(self, recorder: Recorder, calls: Calls) -> None:
         self._recorder, self._calls = recorder, calls
         self.site: Site | None = None  # of the call whose node is running

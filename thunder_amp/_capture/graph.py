@@ -21,7 +21,7 @@ _TORCH = torch.__path__[0]
 
 
 @dataclass(frozen=True)
-class Graph:
+class FxGraph:
     """An FX graph, and the names for its inputs and modules that only its maker knows."""
 
     module: torch.fx.GraphModule
@@ -37,7 +37,7 @@ class Graph:
 
 
 class _Announcing(torch.fx.Interpreter):
-    def __init__(self, graph: Graph, enter: Callable[[ModuleStack], None]) -> None:
+    def __init__(self, graph: FxGraph, enter: Callable[[ModuleStack], None]) -> None:
         super().__init__(graph.module)
         self.extra_traceback = False
         self._modules_of, self._enter = graph.modules_of, enter
@@ -61,11 +61,11 @@ class Graphs:
         self.machine, self.torch_api, self.recorder = machine, torch_api, recorder
 
     def find(self, fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        return _Interpreter(fn.module, fn, self).run if type(fn) is Graph else None
+        return _Interpreter(fn.module, fn, self).run if type(fn) is FxGraph else None
 
 
 class _Interpreter(torch.fx.Interpreter):
-    def __init__(self, module: torch.fx.GraphModule, graph: Graph, host: Graphs) -> None:
+    def __init__(self, module: torch.fx.GraphModule, graph: FxGraph, host: Graphs) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._root, self._host = graph, host

@@ -85,7 +85,7 @@ class Script:
     obstacle: str | None = None  # why there can be no replay
 
 
-class Objects(Protocol):
+class KnownObjects(Protocol):
     """What the capture knows of Python objects."""
 
     def is_fixed(self, value: Any) -> bool: ...
@@ -94,7 +94,7 @@ class Objects(Protocol):
 
 
 class _Writer:
-    def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any], objects: Objects) -> None:
+    def __init__(self, recorder: Recorder, outputs: Sequence[Any], nodes: set[Any], objects: KnownObjects) -> None:
         self.recorder, self.history, self.objects = recorder, recorder.history, objects
         self.inputs = {id(x.fake) for x in recorder.fakes.inputs.values() if x.edge is not None}
         tensors = [(index, x) for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -218,7 +218,7 @@ def _in_callers_grad_mode(value: Any) -> Any:
 
 
 def write_script(
-    recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any], objects: Objects
+    recorder: Recorder, calls: list[Op], outputs: Sequence[Any], nodes: set[Any], objects: KnownObjects
 ) -> Script:
     """Needs the graph `nodes` as the forward left it."""
     writer, history = _Writer(recorder, outputs, nodes, objects), recorder.history

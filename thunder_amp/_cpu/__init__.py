@@ -6,13 +6,14 @@ from thunder_amp._cpu.convolution import drop_unread_results, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
+from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
 from thunder_amp._cpu.native import with_quick_rounding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
 from thunder_amp._cpu.small_batch import cast_in_products, widen_in_products
-from thunder_amp._transforms.passes import BackendPasses, on_each
+from thunder_amp._transforms import BackendPasses, on_each
 
-__all__ = ["PASSES", "with_quick_rounding"]
+__all__ = ["LEAST_WORK", "PASSES", "has_native_products", "with_quick_rounding"]
 
 PASSES = BackendPasses(
     before_cache=[

@@ -13,7 +13,7 @@ from thunder_amp._cpu import isa, native
 from thunder_amp._ir import Flow, Op, Trace, Value
 from thunder_amp._torch import onednn
 from thunder_amp._torch.plain import are_plain
-from thunder_amp._transforms.passes import Context
+from thunder_amp._transforms import Context
 
 aten = torch.ops.aten
 

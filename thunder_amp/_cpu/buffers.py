@@ -17,7 +17,7 @@ from thunder_amp._cpu.products import cached_linear
 from thunder_amp._ir import Op, Storages, Trace, Value, leaves
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.overloads import out_variant
-from thunder_amp._transforms.passes import Context, Pair
+from thunder_amp._transforms import Context, Pair
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import torch
 from thunder_amp._cpu import kernels
 from thunder_amp._ir import Flow, Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
 from thunder_amp._torch import onednn
-from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
+from thunder_amp._transforms import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from thunder_amp import _buffers
 from thunder_amp._cpu import native
 from thunder_amp._ir import Builder, Flow, Op, Trace, replaced
-from thunder_amp._transforms.passes import Context
+from thunder_amp._transforms import Context
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._ir import Flow, Op, Storages, Trace, Value, eliminate_dead_code
-from thunder_amp._transforms.passes import Context
+from thunder_amp._transforms import Context
 
 aten = torch.ops.aten
 

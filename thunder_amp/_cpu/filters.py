@@ -11,7 +11,7 @@ from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_nativ
 from thunder_amp._cpu.pixels import convolution_and_norm, convolution_as_product
 from thunder_amp._ir import Flow, Op, Value
 from thunder_amp._torch import onednn
-from thunder_amp._transforms.passes import Context, Pair
+from thunder_amp._transforms import Context, Pair
 
 aten = torch.ops.aten
 

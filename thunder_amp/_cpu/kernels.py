@@ -74,7 +74,7 @@ def tall_mm(a: Tensor, b: Tensor) -> Tensor:
 def _column_major(weight: Tensor) -> Tensor:
     if weight.t().is_contiguous():
         return weight
-    return _buffers.pages.in_huge_pages(weight.new_empty(weight.shape[::-1])).copy_(weight.t()).t()
+    return _buffers.in_huge_pages(weight.new_empty(weight.shape[::-1])).copy_(weight.t()).t()
 
 
 # By whether the product takes the weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.

@@ -13,7 +13,7 @@ from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, s
 from thunder_amp._cpu.windows import Windows
 from thunder_amp._ir import Flow, Op, Storages, Trace, Value, replaced
 from thunder_amp._torch.onednn import Geometry
-from thunder_amp._transforms.passes import Context, Pair
+from thunder_amp._transforms import Context, Pair
 
 aten = torch.ops.aten
 

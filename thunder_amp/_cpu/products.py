@@ -11,8 +11,7 @@ from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch import onednn
-from thunder_amp._transforms.matmul import is_linear
-from thunder_amp._transforms.passes import Context, Pair
+from thunder_amp._transforms import Context, Pair, is_linear
 
 aten = torch.ops.aten
 

@@ -17,8 +17,7 @@ from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, large_batch, native
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
 from thunder_amp._torch.plain import are_plain
-from thunder_amp._transforms.matmul import is_linear
-from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
+from thunder_amp._transforms import Context, Pair, aligned, is_linear, rejoined
 
 aten = torch.ops.aten
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture import Graph
+from thunder_amp._capture import FxGraph
 from thunder_amp._dynamo import history, inputs, places
-from thunder_amp._jit.compiler import Compiler
-from thunder_amp._jit.options import Options
-from thunder_amp._jit.stats import Stats
+from thunder_amp._jit import Compiler, Options, Stats
 from thunder_amp._policy import require_matches
 
 
@@ -33,7 +31,7 @@ class CompiledGraph:
         self._module, self._options = module, Options.parse(module.forward, given)
         self._floats = inputs.unwrap_floats(module)
         self._roots = places.roots(module)
-        self._compiled: dict[places.Place | None, tuple[Compiler, Graph]] = {}
+        self._compiled: dict[places.Place | None, tuple[Compiler, FxGraph]] = {}
 
     @property
     def _lc_cs(self) -> Stats:
@@ -54,7 +52,7 @@ class CompiledGraph:
             args = tuple(x.item() if index in self._floats else x for index, x in enumerate(args))
         return compiler.run(graph, args, {})
 
-    def _prepare(self, place: places.Place) -> tuple[Compiler, Graph]:
+    def _prepare(self, place: places.Place) -> tuple[Compiler, FxGraph]:
         names = inputs.names(self._module, place)
         compiler = Compiler(self._options, f"a graph of {place.function}", inputs.varying_sizes(self._module, names))
-        return compiler, Graph(self._module, names, functools.partial(places.modules_of, place))
+        return compiler, FxGraph(self._module, names, functools.partial(places.modules_of, place))

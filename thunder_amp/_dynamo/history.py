@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from thunder_amp._dynamo.places import is_entry, outward
-from thunder_amp._jit.compiler import Compiler
+from thunder_amp._jit import Compiler
 from thunder_amp._patches.entry import extend_compile_stats
 from thunder_amp._torch.dynamo import eval_frame
 from thunder_amp._torch.modules import compiled_call_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.tensors.overrides import is_overridable, run_overridden
+from thunder_amp._capture import is_overridable, run_overridden
 from thunder_amp._paths import ModulePaths, is_method
 from thunder_amp._policy import ModuleStack, Override
 from thunder_amp._torch.frames import MODULE_CALL

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from thunder_amp._capture.tensors.overrides import autocast_devices, is_overridable
+from thunder_amp._capture import autocast_devices, is_overridable
 from thunder_amp._eager.detours import detoured, this_thread
 from thunder_amp._eager.overriding import call_overridden, modules_in
 from thunder_amp._paths import ModulePaths

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._transforms.passes import BackendPasses
+from thunder_amp._transforms import BackendPasses
 
 Kernel = Callable[..., Sequence[torch.Tensor]]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from thunder_amp._cache.casting import cast_together
+from thunder_amp._cache import cast_together
 from thunder_amp._ir import Op, Storages, Trace
-from thunder_amp._transforms.passes import Context
+from thunder_amp._transforms import Context
 
 # A bucket's sources all live until its launch, so this is the most that batching adds to the memory in use.
 BUCKET_BYTES = 32 << 20

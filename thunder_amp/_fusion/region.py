@@ -12,7 +12,8 @@ from thunder_amp._fusion.body import Body
 from thunder_amp._fusion.builds import Build
 from thunder_amp._fusion.variants import Compiled, build_for, passed
 from thunder_amp._torch.copy_on_write import sparing_marks
-from thunder_amp._torch.plain import are_plain, in_dual_level, likeness_test
+from thunder_amp._torch.modes import in_dual_level
+from thunder_amp._torch.plain import are_plain, likeness_test
 from thunder_amp._torch.storage import is_out_of_memory
 
 _MOST_REMEMBERED = 1024

@@ -50,7 +50,7 @@ def _folder() -> Path:
     return Path(inductor.cache_folder(), "thunder_amp", _digest(_machine(), *map(os.getenv, _VARIABLES)))
 
 
-def is_empty() -> bool:
+def is_store_empty() -> bool:
     return not _folder().exists()
 
 

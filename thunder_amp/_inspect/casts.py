@@ -9,7 +9,7 @@ import torch
 
 from thunder_amp._inspect.report import short
 from thunder_amp._ir import Op, Site, Trace, Value
-from thunder_amp._transforms.weights import is_cached
+from thunder_amp._transforms import is_cached
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from thunder_amp._inspect.report import Report, Table, counted, place, short
 from thunder_amp._inspect.rounding import Jitter, Rounding, Spread
 from thunder_amp._inspect.subject import Run, Subject
 from thunder_amp._inspect.watch import non_finite
-from thunder_amp._jit.api import jit
+from thunder_amp._jit import jit
 from thunder_amp._state import AutocastState
 
 _MOST_ROWS = 8

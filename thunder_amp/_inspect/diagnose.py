@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from thunder_amp._inspect.subject import Run, Subject
-from thunder_amp._inspect.watch import LOW, Event, Findings, Watch, lost_share, non_finite
+from thunder_amp._inspect.watch import LOW, Event, Findings, OverflowWatch, lost_share, non_finite
 from thunder_amp._policy import Policy
 
 _TOO_MUCH_LOST = 0.1
@@ -32,7 +32,9 @@ class Diagnosis:
 
 def observe(subject: Subject, policy: Policy | None = None, *, float32: bool = False) -> Observation:
     findings = Findings()
-    run = subject.eagerly(policy, float32=float32, watcher=lambda eager: Watch(eager, subject.outside, findings))
+    run = subject.eagerly(
+        policy, float32=float32, watcher=lambda eager: OverflowWatch(eager, subject.outside, findings)
+    )
     return Observation(run, findings)
 
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from thunder_amp._capture.python.native import within
-from thunder_amp._capture.tensors.calls import call_name
-from thunder_amp._capture.tensors.overrides import autocast_devices, tensors_in
+from thunder_amp._capture import autocast_devices, call_name, tensors_in, within
 from thunder_amp._eager import call_overridden, modules_in
 from thunder_amp._ir import Site
 from thunder_amp._paths import ModulePaths

@@ -11,8 +11,7 @@ from thunder_amp._inspect.casts import Cast, Casts, Waste, path_of
 from thunder_amp._inspect.report import Report, Table, counted, family, line_of, pattern, place, short, size
 from thunder_amp._inspect.target import last_compilers
 from thunder_amp._ir import Op, Rule, Trace, Value
-from thunder_amp._jit.compiler import Compiler
-from thunder_amp._jit.stats import Stats
+from thunder_amp._jit import Compiler, Stats
 
 _FATES = ("cached", "fused", "batched", "alone")
 _MOST_ROWS = 25  # beyond this, the calls that merely follow their inputs are not printed

@@ -10,8 +10,7 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect import target
 from thunder_amp._inspect.compare import Comparison, compare
 from thunder_amp._inspect.subject import Run, Subject, flatten
-from thunder_amp._jit.api import jit
-from thunder_amp._jit.twin import CompiledModule
+from thunder_amp._jit import CompiledModule, jit
 from thunder_amp._paths import is_sharded
 
 Log = list[tuple[str, Any]]

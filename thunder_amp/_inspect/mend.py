@@ -11,7 +11,7 @@ from thunder_amp._inspect.diagnose import Diagnosis, Observation, diagnose, is_b
 from thunder_amp._inspect.report import family, pattern
 from thunder_amp._inspect.subject import Subject
 from thunder_amp._inspect.watch import Event
-from thunder_amp._jit.api import jit
+from thunder_amp._jit import jit
 from thunder_amp._policy import Policy
 
 _MOST_TRIES = 16

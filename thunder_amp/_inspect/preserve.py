@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.tensors.overrides import tensors_in
-from thunder_amp._capture.tensors.recorder import written_by
+from thunder_amp._capture import tensors_in, written_by
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
 from thunder_amp._torch.storage import storage_of
@@ -18,7 +17,7 @@ from thunder_amp._torch.storage import storage_of
 _LARGEST_CONTAINER = 10_000  # a longer one is a data set, not state
 
 
-class Outside(TorchDispatchMode):
+class OutsideTensors(TorchDispatchMode):
     """Learns from an eager run which tensors existed before it, and keeps a copy of each that it writes into."""
 
     def __init__(self) -> None:
@@ -83,7 +82,7 @@ def _refill(container: Any, before: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def preserved(outside: Outside, modules: Iterable[torch.nn.Module], arguments: Iterable[Any]) -> Iterator[None]:
+def preserved(outside: OutsideTensors, modules: Iterable[torch.nn.Module], arguments: Iterable[Any]) -> Iterator[None]:
     seen: set[int] = set()
     undoers = [undo for module in modules for undo in _undoers(vars(module), 2, seen)]
     undoers += [undo for argument in arguments for undo in _undoers(argument, 4, seen)]

@@ -11,8 +11,8 @@ import torch
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect import target
 from thunder_amp._inspect.eager import Eager
-from thunder_amp._inspect.preserve import Outside, preserved
-from thunder_amp._jit.compiler import running_eagerly
+from thunder_amp._inspect.preserve import OutsideTensors, preserved
+from thunder_amp._jit import running_eagerly
 from thunder_amp._paths import ModulePaths, is_sharded, named_arguments
 from thunder_amp._policy import Policy, require_matches
 from thunder_amp._torch import pytree
@@ -95,7 +95,7 @@ class Subject:
         if isinstance(self.plain, torch.nn.Module):
             require_matches(self.policy, self.paths.classes)
         self._gathered = _gather(self.paths.modules.values())
-        self.outside = Outside()
+        self.outside = OutsideTensors()
         self.made_up_gradient = False  # there was no loss to start the backward from
         self.loss_scale = 1.0
         self._only_loss = only_loss

@@ -7,10 +7,7 @@ import torch
 
 from thunder_amp._capture import uncompiled
 from thunder_amp._dynamo import compilers_of, options_of
-from thunder_amp._jit.compiler import Compiler
-from thunder_amp._jit.function import compiler_of
-from thunder_amp._jit.module import original_of
-from thunder_amp._jit.twin import CompiledModule
+from thunder_amp._jit import CompiledModule, Compiler, compiler_of, original_of
 from thunder_amp._torch.dynamo import OptimizedModule
 from thunder_amp._torch.modules import wrapped_by_dynamo
 

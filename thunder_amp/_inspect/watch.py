@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.tensors.overrides import substitute, tensors_in
-from thunder_amp._capture.tensors.recorder import written_by
+from thunder_amp._capture import substitute, tensors_in, written_by
 from thunder_amp._inspect.eager import Eager
-from thunder_amp._inspect.preserve import Outside
+from thunder_amp._inspect.preserve import OutsideTensors
 from thunder_amp._ir import Site, leaves
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes, suspended_dispatch_modes
 
@@ -79,8 +78,8 @@ def _largest(tensors: Iterable[Tensor]) -> float | None:
     return max((x.abs().nan_to_num(0.0, 0.0).max().item() for x in tensors), default=None)
 
 
-class Watch(TorchDispatchMode):
-    def __init__(self, eager: Eager, outside: Outside, findings: Findings) -> None:
+class OverflowWatch(TorchDispatchMode):
+    def __init__(self, eager: Eager, outside: OutsideTensors, findings: Findings) -> None:
         super().__init__()
         self._eager, self._outside, self._findings = eager, outside, findings
         self._read: set[int] = set()

@@ -7,10 +7,10 @@ from typing import Any
 import thunder
 from thunder.extend import TemporaryExecutor
 
-from thunder_amp._fusion.registry import is_known, is_stand_in
+from thunder_amp._fusion import is_known, is_stand_in
 from thunder_amp._install.transforms import needs_thunders_symbols, prunes_the_prologue
-from thunder_amp._jit.options import OUR_OPTIONS, is_option
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._jit import OUR_OPTIONS, is_option
+from thunder_amp._transforms import AutocastTransform
 
 _TORCH_LANGUAGE = (None, "torch", thunder.core.langctxs.Languages.TORCH)
 

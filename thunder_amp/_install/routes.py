@@ -9,11 +9,9 @@ import torch
 from thunder_amp._dynamo import CompiledGraph
 from thunder_amp._install.options import for_us, need_for_stock
 from thunder_amp._install.stock import as_thunder_module, compile_on_stock, with_notice, with_stock_in_reserve
-from thunder_amp._jit.api import jit
-from thunder_amp._jit.options import DEFAULT_TRANSFORM
-from thunder_amp._jit.twin import CompiledModule
+from thunder_amp._jit import DEFAULT_TRANSFORM, CompiledModule, jit
 from thunder_amp._patches import entry
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms import AutocastTransform
 
 _installed = False
 

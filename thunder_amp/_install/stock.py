@@ -11,7 +11,7 @@ from thunder.core.transform_common import Transform
 from thunder_amp._errors import ThunderOnlyError, summary
 from thunder_amp._install.options import for_stock
 from thunder_amp._install.transforms import raised_by
-from thunder_amp._jit.twin import CompiledModule, original_of
+from thunder_amp._jit import CompiledModule, original_of
 from thunder_amp._patches.entry import stock_jit
 from thunder_amp._torch.dispatch import is_any_autocast_enabled
 

@@ -14,7 +14,7 @@ from thunder.core import prims
 from thunder.core.symbol import Symbol
 from thunder.core.transform_common import Transform
 
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms import AutocastTransform
 
 # Those of Thunder's symbols that our traces hold too, and those that transforms name only to pass them over.
 _SHARED = ("CONVERT_ELEMENT_TYPE", "RETURN", "DEL", "COMMENT", "UNPACK_TRIVIAL", "UNPACK_SEQUENCE")

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from thunder.core.options import CACHE_OPTIONS
 
-from thunder_amp._capture import Capture, Check, Failure, Graph, SizeHistory, Symbolic, capture
+from thunder_amp._capture import Capture, Check, Failure, FxGraph, SizeHistory, Symbolic, capture
 from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
-from thunder_amp._fusion.backend import portable
+from thunder_amp._fusion import portable
 from thunder_amp._interrupts import interrupts_held
 from thunder_amp._ir import FLOAT_PREFIX, leaves
 from thunder_amp._jit import sharing
 from thunder_amp._jit.entry import Entry
-from thunder_amp._jit.fallback import Call, Fallback, PartFallback
+from thunder_amp._jit.fallback import Fallback, Invocation, PartFallback
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.refusal import Reason, Refusal
 from thunder_amp._jit.stats import Stats
@@ -100,12 +100,12 @@ class Compiler:
             if type(result) is not Check:
                 return result
             if result.error is not None:
-                return self._after_error(result.error, Call(fn, args, kwargs))
+                return self._after_error(result.error, Invocation(fn, args, kwargs))
         if getattr(_tracing, "active", False):  # called by code that an outer trace runs natively
             return fn(*args, **kwargs)
-        return self._run_new(key, Call(fn, args, kwargs))
+        return self._run_new(key, Invocation(fn, args, kwargs))
 
-    def _run_new(self, key: tuple[Modes, Hashable], call: Call) -> Any:
+    def _run_new(self, key: tuple[Modes, Hashable], call: Invocation) -> Any:
         """A call that none of the traces for its key fits."""
         if compiler_stance() == "force_eager":
             return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
@@ -131,12 +131,12 @@ class Compiler:
         unstable = UnsupportedError(f"It reads a value that is different each time it is looked at: {result.text}.")
         return self._after_failure(Failure(unstable), key[0], call)
 
-    def _give_up(self, call: Call, cause: str) -> Any:
+    def _give_up(self, call: Invocation, cause: str) -> Any:
         if self.options.fullgraph:
             raise UnsupportedError(f"{self.name} cannot be compiled here. {cause}")
         return self._fallback.run(call, Reason(cause), compile_parts=False)
 
-    def _after_failure(self, failure: Failure, now: Modes, call: Call) -> Any:
+    def _after_failure(self, failure: Failure, now: Modes, call: Invocation) -> Any:
         if self.options.fullgraph or isinstance(failure.error, (PolicyError, ThunderOnlyError)):
             raise failure.for_the_user()
         failure.drop_traceback()
@@ -152,7 +152,7 @@ class Compiler:
         self._fallback.tell(reason)
         return result
 
-    def _after_error(self, error: Exception, call: Call) -> Any:
+    def _after_error(self, error: Exception, call: Invocation) -> Any:
         """A trace failed on this call's values. Eager raises the same, unless the function catches it."""
         cause = error.cause if isinstance(error, UnsupportedError) else f"Its trace raised {summary(error)}"
         self.stats.calls -= 1
@@ -160,7 +160,7 @@ class Compiler:
         self._fallback.tell(Reason(cause))
         return result
 
-    def _find(self, now: Modes, call: Call) -> tuple[Entry | Reason | None, list[Check]]:
+    def _find(self, now: Modes, call: Invocation) -> tuple[Entry | Reason | None, list[Check]]:
         failures = []
         for entry in reversed(self._entries):
             if entry.modes == now:
@@ -172,7 +172,7 @@ class Compiler:
                 return refusal.reason, []
         return None, failures
 
-    def _borrow(self, now: Modes, call: Call) -> Entry | Reason | None:
+    def _borrow(self, now: Modes, call: Invocation) -> Entry | Reason | None:
         """What the compiler of another module has found out about such a call."""
         for entry, sizes in sharing.offered(call, self.options, self._terms):
             if entry.modes == now and entry not in self._entries and entry.call(*call, None) is None:
@@ -186,7 +186,7 @@ class Compiler:
                     return refusal.reason
         return None
 
-    def _find_or_compile(self, now: Modes, call: Call) -> Entry | Reason | Failure:
+    def _find_or_compile(self, now: Modes, call: Invocation) -> Entry | Reason | Failure:
         found, failures = self._find(now, call)
         if (found := found or self._borrow(now, call) or self._over_limit(now, failures, call)) is not None:
             return found
@@ -199,7 +199,7 @@ class Compiler:
             found, failures = self._find(now, call)  # another thread may have been first
             return found or self._borrow(now, call) or self._compile(now, failures, call)
 
-    def _what_changed(self, now: Modes, failures: list[Check], call: Call) -> str:
+    def _what_changed(self, now: Modes, failures: list[Check], call: Invocation) -> str:
         """Since the trace that came nearest to fitting. `failures` are those of the traces for `now`, newest first."""
         if failures:
             tried = zip((x for x in reversed(self._entries) if x.modes == now), failures, strict=False)
@@ -207,7 +207,7 @@ class Compiler:
             return entry.describe(failure, *call)
         return changed_modes(self._entries[-1].modes, now) if self._entries else "this is its first call"
 
-    def _over_limit(self, now: Modes, failures: list[Check], call: Call) -> Reason | None:
+    def _over_limit(self, now: Modes, failures: list[Check], call: Invocation) -> Reason | None:
         if not failures:
             return None
         limit, cause = self.options.max_compilations, failures[0]
@@ -228,14 +228,14 @@ class Compiler:
         )
         return self._limit
 
-    def _compile(self, now: Modes, failures: list[Check], call: Call) -> Entry | Failure:
+    def _compile(self, now: Modes, failures: list[Check], call: Invocation) -> Entry | Failure:
         cause = failures[0] if failures else None
         self._warm_up(call)
         captured = self._capture_for_sizes(failures, call)
         if isinstance(captured, Failure):
             return captured
         # A function's modules are known only now. One of Dynamo's graphs sees just a part of them.
-        if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, Graph):
+        if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, FxGraph):
             require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
         try:
             entry = Entry(captured, self.options.detached(), now, torch.is_grad_enabled(), cause)
@@ -252,7 +252,7 @@ class Compiler:
             sharing.offer(entry, captured, call, self.options, self._terms)
         return entry
 
-    def _warm_up(self, call: Call) -> None:
+    def _warm_up(self, call: Invocation) -> None:
         """A backend's tools can get ready on another core while the function is traced."""
         devices = {x.device.type for x in leaves(call[1:]) if isinstance(x, Tensor)}
         if len(devices) == 1 and not (self.options.background or self._entries):
@@ -260,7 +260,7 @@ class Compiler:
                 if (maker := portable(backend, *devices)) is not None:
                     maker.warm_up()
 
-    def _capture_for_sizes(self, failures: list[Check], call: Call) -> Capture | Failure:
+    def _capture_for_sizes(self, failures: list[Check], call: Invocation) -> Capture | Failure:
         """With symbols for the sizes and the floats that vary, if that can be done."""
         have_varied = any(any(flags) for _, flags in self._sizes.values())
         will_vary = self._arguments_vary or any(isinstance(x, Tensor) and marked_dims(x) for x in leaves(call[1:]))
@@ -285,7 +285,7 @@ class Compiler:
         cause = summary(failure.error)
         self.stats.recompilations.append(f"{what} are fixed from here on, as symbolic ones failed ({cause})")
 
-    def _capture(self, call: Call, symbolic: Symbolic) -> Capture | Failure:
+    def _capture(self, call: Invocation, symbolic: Symbolic) -> Capture | Failure:
         data = self.options.data
         try:
             _tracing.active = True
@@ -305,7 +305,7 @@ class Compiler:
 
 
 def _argument_names(fn: Any) -> list[str]:
-    if isinstance(fn, Graph):
+    if isinstance(fn, FxGraph):
         return fn.argument_names
     if getattr(fn, "__code__", None) is MODULE_CALL:
         fn = fn.__self__.forward

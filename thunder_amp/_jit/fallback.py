@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from thunder_amp._capture import Graph
+from thunder_amp._capture import FxGraph
 from thunder_amp._eager import Stretch
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.refusal import Reason
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from thunder_amp._jit.compiler import Compiler
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -57,7 +57,7 @@ class Fallback:
         self._told: set[Hashable] = set()
         self._has_checked_policy = False
 
-    def run(self, call: Call, reason: Reason, *, compile_parts: bool, tell: bool = True) -> Any:
+    def run(self, call: Invocation, reason: Reason, *, compile_parts: bool, tell: bool = True) -> Any:
         split = Split()
         if tell:
             self.tell(reason, split)
@@ -65,7 +65,7 @@ class Fallback:
         if compile_parts or self._stats.last_entry is None:
             self._stats.last_entry, self._stats.last_split = None, split
         split.eager[""] = reason
-        if isinstance(call.fn, Graph):
+        if isinstance(call.fn, FxGraph):
             return self._run_graph(call.fn, call.args)
         paths = self._paths(call, reason)
         owner = getattr(call.fn, "__self__", None)
@@ -88,7 +88,7 @@ class Fallback:
         if split is not None:
             split.has_warned = True
 
-    def _paths(self, call: Call, reason: Reason) -> ModulePaths:
+    def _paths(self, call: Invocation, reason: Reason) -> ModulePaths:
         paths = ModulePaths.reached_by(*call)
         for path, reference in reason.modules:
             if (module := reference()) is not None and module not in paths:
@@ -98,7 +98,7 @@ class Fallback:
             self._has_checked_policy = True
         return paths
 
-    def _run_graph(self, graph: Graph, args: tuple[Any, ...]) -> Any:
+    def _run_graph(self, graph: FxGraph, args: tuple[Any, ...]) -> Any:
         if not self._options.policy:
             return graph(*args)
         stretch = Stretch(ModulePaths(), self._options.policy, [])
@@ -148,7 +148,7 @@ class PartFallback:
     def __init__(self, whole: Fallback, stats: Stats) -> None:
         self._whole, self._stats = whole, stats
 
-    def run(self, call: Call, reason: Reason, *, compile_parts: bool, tell: bool = True) -> Any:
+    def run(self, call: Invocation, reason: Reason, *, compile_parts: bool, tell: bool = True) -> Any:
         stretch, split = _entered.stretch, _entered.split
         assert stretch is not None and split is not None
         if tell:

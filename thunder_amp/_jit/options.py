@@ -15,11 +15,10 @@ from thunder.core.transform_common import Transform
 
 from thunder_amp._cache import Lifetime
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._fusion.backend import Backend
-from thunder_amp._fusion.registry import choose, thunder_executor
+from thunder_amp._fusion import Backend, choose, thunder_executor
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Policy, require_matches
-from thunder_amp._transforms.autocast import AutocastTransform
+from thunder_amp._transforms import AutocastTransform
 
 # Thunder's switches for passes that do not run here. They are accepted, so that a call of thunder.jit keeps working.
 _WITHOUT_EFFECT = (

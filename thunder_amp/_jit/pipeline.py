@@ -8,23 +8,29 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._fusion.backend import Backend
-from thunder_amp._fusion.batching import batch_casts
-from thunder_amp._fusion.builds import after_compiling
-from thunder_amp._fusion.fuse import fuse
-from thunder_amp._fusion.selection import Selector
+from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse
 from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
 from thunder_amp._jit.options import Options
-from thunder_amp._transforms import foreign
-from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
-from thunder_amp._transforms.grad_mode import restore_grad_mode
-from thunder_amp._transforms.loss import fuse_losses
-from thunder_amp._transforms.matmul import fold_batched_products
-from thunder_amp._transforms.memory import delete_after_last_use, uses_of
-from thunder_amp._transforms.passes import Context, Pair, PairPass, TracePass, on_each
-from thunder_amp._transforms.recompute import recompute_cheap_values
-from thunder_amp._transforms.simplify import simplify
-from thunder_amp._transforms.weights import cache_weight_casts, is_cached
+from thunder_amp._transforms import (
+    AutocastTransform,
+    Context,
+    Pair,
+    PairPass,
+    TracePass,
+    adopt,
+    cache_weight_casts,
+    delete_after_last_use,
+    emit_casts,
+    fold_batched_products,
+    fuse_losses,
+    is_cached,
+    on_each,
+    recompute_cheap_values,
+    restore_grad_mode,
+    simplify,
+    uses_of,
+    wants_casts,
+)
 
 # CPython maps a new chunk of its frame stack whenever a call crosses the end of the last, and unmaps it on return.
 # A frame this large gets a chunk of its own with room to spare, so that none of a long trace's calls pays for that.
@@ -119,7 +125,7 @@ class Pipeline:
                 prologue, forward[-1], epilogue, executors_list=self._options.data.executors_list
             )
             is_foreign = changed is not forward[-1] and not isinstance(transform, AutocastTransform)
-            forward.add(foreign.adopt(transform, forward[-1], changed) if is_foreign else changed)
+            forward.add(adopt(transform, forward[-1], changed) if is_foreign else changed)
 
     def finish(self, steps: Steps, take_inputs: bool = False) -> None:
         _choose_kernels(steps, self._context, self._backends, take_inputs)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from thunder_amp._autograd import Backward
+from thunder_amp._autograd import CompiledBackward
 from thunder_amp._cache import is_out_of_memory, release_memory
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._errors import InputsError
-from thunder_amp._fusion.builds import compile_together
+from thunder_amp._fusion import compile_together
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
 from thunder_amp._torch.autograd import set_grad_mode
@@ -47,7 +47,9 @@ class Program:
             finish = functools.partial(_finish, pipeline)
             forward = next(trace for trace in reversed(pipeline.forward) if isinstance(trace, Trace))
             kernels = functools.partial(compile_together, in_background=background)
-            self._backward = Backward(capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish, kernels)
+            self._backward = CompiledBackward(
+                capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish, kernels
+            )
 
     @property
     def forward_traces(self) -> list[Any]:

@@ -13,7 +13,7 @@ import torch
 
 from thunder_amp._capture import Capture, SizeHistory
 from thunder_amp._jit.entry import Entry
-from thunder_amp._jit.fallback import Call
+from thunder_amp._jit.fallback import Invocation
 from thunder_amp._jit.options import Options
 from thunder_amp._paths import ModulePaths
 
@@ -48,7 +48,7 @@ def _module_of(fn: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
-def _naming(call: Call, options: Options) -> Terms | None:
+def _naming(call: Invocation, options: Options) -> Terms | None:
     """What a policy goes by and no guard checks: the paths of each module, and the policies that some have."""
     paths = ModulePaths.reached_by(*call)
     if not (options.policy or paths.policies):
@@ -57,7 +57,7 @@ def _naming(call: Call, options: Options) -> Terms | None:
     return tuple(paths.classes.items()), tuple(map(tuple, paths.aliases.values())), policies
 
 
-def offer(entry: Entry, capture: Capture, call: Call, options: Options, terms: Terms | None) -> None:
+def offer(entry: Entry, capture: Capture, call: Invocation, options: Options, terms: Terms | None) -> None:
     if terms is None or (module := _module_of(call.fn)) is None:
         return
     own = itertools.chain(module.modules(), module.parameters(), module.buffers())
@@ -67,7 +67,7 @@ def offer(entry: Entry, capture: Capture, call: Call, options: Options, terms: T
         _offers[type(module)] = [*alive, new]
 
 
-def offered(call: Call, options: Options, terms: Terms | None) -> Iterator[tuple[Entry, SizeHistory]]:
+def offered(call: Invocation, options: Options, terms: Terms | None) -> Iterator[tuple[Entry, SizeHistory]]:
     """The newest first. To compile the very same module again is to ask for a new trace."""
     if terms is None or (module := _module_of(call.fn)) is None:
         return

@@ -7,6 +7,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from thunder_amp._torch.dispatch import DispatchKey, is_key_included, keys_of
+from thunder_amp._torch.modes import in_dual_level
 
 _ORDINARY_KEYS = ("ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA")
 _ORDINARY = torch._C.DispatchKeySet(DispatchKey.Undefined)
@@ -26,10 +27,6 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     if in_dual_level() and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         return False
     return not any([keys_of(tensor).raw_repr() & _OTHER_KEYS for tensor in tensors])  # noqa: C419, a list is quicker
-
-
-def in_dual_level() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -1,1 +1,37 @@
 """Passes from trace to trace. Each says what it needs and what it leaves."""
+
+from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
+from thunder_amp._transforms.foreign import adopt
+from thunder_amp._transforms.grad_mode import restore_grad_mode
+from thunder_amp._transforms.loss import fuse_losses
+from thunder_amp._transforms.matmul import fold_batched_products, is_linear
+from thunder_amp._transforms.memory import delete_after_last_use, uses_of
+from thunder_amp._transforms.passes import BackendPasses, Context, Pair, PairPass, TracePass, aligned, on_each, rejoined
+from thunder_amp._transforms.recompute import recompute_cheap_values
+from thunder_amp._transforms.simplifying import simplify
+from thunder_amp._transforms.weights import cache_weight_casts, is_cached
+
+__all__ = [
+    "AutocastTransform",
+    "BackendPasses",
+    "Context",
+    "Pair",
+    "PairPass",
+    "TracePass",
+    "adopt",
+    "aligned",
+    "cache_weight_casts",
+    "delete_after_last_use",
+    "emit_casts",
+    "fold_batched_products",
+    "fuse_losses",
+    "is_cached",
+    "is_linear",
+    "on_each",
+    "recompute_cheap_values",
+    "rejoined",
+    "restore_grad_mode",
+    "simplify",
+    "uses_of",
+    "wants_casts",
+]

@@ -22,7 +22,7 @@ class Abandoned(BaseException):
         self.error = UnsupportedError(f"It is too large to trace: {cause}.")
 
 
-class Budget:
+class TracingBudget:
     """Its methods are called where the interpreter can safely be stopped, so Ctrl-C takes effect in them too."""
 
     def __init__(self) -> None:

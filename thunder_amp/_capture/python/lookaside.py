@@ -11,7 +11,7 @@ class Lookasides(Protocol):
         """What to call in place of `fn`, with the same arguments."""
 
 
-class Table:
+class LookasideTable:
     """Lookasides by the identity of their functions, since what is called need not be hashable."""
 
     def __init__(self, *parts: Mapping[Any, Lookaside]) -> None:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.python import containers, facts, floats, polyfills, symbols, unknown
 from thunder_amp._capture.python.attributes import Attributes, find
-from thunder_amp._capture.python.budget import Abandoned, Budget
+from thunder_amp._capture.python.budget import Abandoned, TracingBudget
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
 from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
@@ -54,7 +54,7 @@ _CALLING_BACK = ("numpy", "scipy", "re", "json")
 class Machine:
     def __init__(self, guards: Guards, lookasides: Lookasides, record_history: bool) -> None:
         self.guards, self.effects, self.questions = guards, Effects(guards), Questions(guards)
-        self.budget = Budget()
+        self.budget = TracingBudget()
         self.created: dict[int, Any] = {}  # objects made while tracing, by id
         self.attributes = Attributes(guards, self.effects, self.call, self.created)
         self.frames = Frames(self, record_history)

@@ -70,7 +70,7 @@ def _can_make(new: Callable[[type], Any], kind: type) -> bool:
     return True
 
 
-class Builder:
+class Rebuilder:
     def __init__(self, guards: Guards, created: dict[int, Any], computed: Callable[[Any], str], prefix: str) -> None:
         """`computed` gives the code for a tensor or a symbolic number. `created` has the objects made while tracing."""
         self.lines: list[str] = []

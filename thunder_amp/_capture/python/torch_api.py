@@ -12,7 +12,7 @@ from torch.nn.modules import module as nn_module
 from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
 from thunder_amp._capture.python.literals import is_literal
-from thunder_amp._capture.python.lookaside import Lookaside, Table
+from thunder_amp._capture.python.lookaside import Lookaside, LookasideTable
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.memory import Memory
 from thunder_amp._capture.python.modes import Modes
@@ -101,7 +101,7 @@ class TorchApi:
         }
         self.settings, self.modes = Settings(machine), Modes(machine)
         parts = (self.settings, self.modes, Seeds(machine, recorder), Memory(machine, recorder))
-        self._table = Table(table, *(part.table() for part in parts), more)
+        self._table = LookasideTable(table, *(part.table() for part in parts), more)
 
     @property
     def modules(self) -> list[tuple[str, type]]:

@@ -27,7 +27,7 @@ Origin = Edge | View | torch.Tensor | None  # the tensor itself for a leaf, and 
 
 
 @dataclass(frozen=True)
-class Use:
+class SeenOp:
     """One op, as autograd saw it."""
 
     grad_enabled: bool
@@ -72,7 +72,7 @@ class Sealed:
 
 class History:
     def __init__(self) -> None:
-        self.uses: dict[Op, Use] = {}
+        self.uses: dict[Op, SeenOp] = {}
         self.names: dict[Edge, Value] = {}  # also of tensors that have since been written into
         self.sees_none: set[Any] = set()  # the nodes of custom Functions that asked for None in place of zeros
         self._resolved: set[str] = set()
@@ -86,7 +86,7 @@ class History:
         fakes = [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
         values = [x for x in op.inputs if isinstance(x, Value)]
         origins = [self._origin(fake, value) for fake, value in zip(fakes, values, strict=False)]
-        self.uses[op] = Use(torch.is_grad_enabled(), origins)
+        self.uses[op] = SeenOp(torch.is_grad_enabled(), origins)
         # Torch resolves a lazy conjugation or negation below autograd, so that copy has no history of its own.
         if op.target is torch.ops.aten.clone.default and origins[0] is not None:
             if fakes[0].is_conj() or fakes[0].is_neg():

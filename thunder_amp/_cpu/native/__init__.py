@@ -10,9 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from thunder_amp import _buffers
-from thunder_amp._fusion import store
-from thunder_amp._fusion.builds import Build, in_thread, is_forbidden
-from thunder_amp._fusion.worker import in_worker
+from thunder_amp._fusion import Build, Slot, in_thread, in_worker, is_forbidden
 from thunder_amp._torch import inductor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -92,7 +90,7 @@ class Library:
     def _start(self, in_background: bool) -> Build[ctypes.CDLL]:
         # The disk cache goes by the text, so the header must be a part of it.
         source = _text(f"{self._name}.cpp").replace('#include "products.h"', _text("products.h"))
-        slot = store.Slot(source, self._flags)
+        slot = Slot(source, self._flags)
         if (stored := slot.read()) is not None:
             with contextlib.suppress(OSError):  # the file is gone
                 return Build.of(ctypes.CDLL(stored))

@@ -152,7 +152,7 @@ def gradients(
     width: int,
     columns: Value,
     rows: _softmax.RowGradients,
-    rounding: _softmax.Rounding,
+    rounding: _softmax.RoundingDtypes,
     context: Context,
 ) -> dict[Op, list[Op]]:
     """Writes a loop that gives what the consumers of the logits' gradient gave. Returns what becomes of those ops."""

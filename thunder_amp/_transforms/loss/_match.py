@@ -22,7 +22,7 @@ CHOICES: dict[Any, Any] = {
 }
 
 
-class Step(NamedTuple):
+class GradientStep(NamedTuple):
     """A cast or a reshape of the log-probabilities' gradient, or the addition of one number to each of its rows."""
 
     op: Op
@@ -31,9 +31,9 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Backward:
+class LossBackward:
     nll: Op
-    steps: list[Step]  # from `nll` to `softmax`
+    steps: list[GradientStep]  # from `nll` to `softmax`
     softmax: Op
     path: list[Op]  # from `softmax` to the gradient of the logits
 
@@ -48,7 +48,7 @@ class Loss:
     softmax: Op
     nll: Op
     sums: list[Op]  # of each row's log-probabilities, for label smoothing
-    backward: Backward | None
+    backward: LossBackward | None
 
     @property
     def logits(self) -> Value:
@@ -135,7 +135,7 @@ class Matcher:
         # The path is followed only as far as nothing else adds to the gradient on the way.
         while (mirror := self._mirror(path, softmax_backwards[0])) is None:
             path = path[1:]
-        return Loss(path, softmax, nlls[0], sums, Backward(nll_backwards[0], steps, softmax_backwards[0], mirror))
+        return Loss(path, softmax, nlls[0], sums, LossBackward(nll_backwards[0], steps, softmax_backwards[0], mirror))
 
     def _sums_rows(self, op: Op) -> bool:
         is_forward = self._flow.maker(op.output) is op
@@ -149,7 +149,7 @@ class Matcher:
             del path[0]
         return path
 
-    def _steps(self, nll: Op, softmax: Op) -> list[Step] | None:
+    def _steps(self, nll: Op, softmax: Op) -> list[GradientStep] | None:
         assert self._back is not None
         steps, value = [], nll.output
         while (op := self._back.only_reader(value)) is not softmax:
@@ -161,17 +161,17 @@ class Matcher:
             value = op.output
         return steps if softmax.args[0].name == value.name else None
 
-    def _step(self, op: Op, value: Value) -> Step | None:
+    def _step(self, op: Op, value: Value) -> GradientStep | None:
         assert self._back is not None
         if op.is_cast or op.target in _RESHAPES:
-            return Step(op)
+            return GradientStep(op)
         if op.target is not aten.add.Tensor or op.kwargs or len(op.reads) != 2:
             return None
         other, roundings = op.args[op.args[0].name == value.name], list[torch.dtype]()
         while (cast := self._back.maker(other)) is not None and cast.is_cast:
             other, roundings = cast.args[0], [other.meta.dtype, *roundings]
         is_by_row = isinstance(other, Value) and other.meta.shape == value.meta.shape and other.meta.strides[-1] == 0
-        return Step(op, other, roundings) if is_by_row else None
+        return GradientStep(op, other, roundings) if is_by_row else None
 
     def _mirror(self, path: list[Op], softmax: Op) -> list[Op] | None:
         """The backward's ops that undo `path`."""

@@ -8,7 +8,7 @@ import torch
 
 from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, product, replaced
 from thunder_amp._transforms.loss import _blocks, _rows, _softmax
-from thunder_amp._transforms.loss._match import CHOICES, Backward, Layer, Loss, Matcher
+from thunder_amp._transforms.loss._match import CHOICES, Layer, Loss, LossBackward, Matcher
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
@@ -139,11 +139,11 @@ class _Rewriter:
             self._rewrite_backward(loss.backward, highest, log_sum)
         return self._replacements
 
-    def _rewrite_backward(self, backward: Backward, highest: Value, log_sum: Value) -> None:
+    def _rewrite_backward(self, backward: LossBackward, highest: Value, log_sum: Value) -> None:
         loss, old = self._loss, backward.last.output
         build = self._builder(backward.last)
         rows = _softmax.RowGradients(self._target, highest, log_sum, *self._row_gradients(build, backward))
-        rounding = _softmax.Rounding(loss.softmax.output.meta.dtype, old.meta.dtype, self._rows is not None)
+        rounding = _softmax.RoundingDtypes(loss.softmax.output.meta.dtype, old.meta.dtype, self._rows is not None)
         columns = self._columns(build)
         if self._layer is not None:
             self._replacements |= _blocks.gradients(
@@ -158,7 +158,7 @@ class _Rewriter:
             aten.reshape.default, (_softmax.gradient(build, logits, columns, rows, rounding), list(old.meta.shape)), old
         )
 
-    def _row_gradients(self, build: Builder, backward: Backward) -> list[Value]:
+    def _row_gradients(self, build: Builder, backward: LossBackward) -> list[Value]:
         """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""
         grad, log_probabilities, *of_nll = backward.nll.args
         shape = log_probabilities.meta.shape[0], 1

@@ -23,7 +23,7 @@ class RowGradients(NamedTuple):
     total: Value
 
 
-class Rounding(NamedTuple):
+class RoundingDtypes(NamedTuple):
     log_probabilities: torch.dtype
     gradient: torch.dtype
     drops_rows: bool
@@ -45,7 +45,7 @@ def log_probabilities(build: Builder, wide: Value, highest: Value, log_sum: Valu
     return build.pointwise(aten.sub.Tensor, build.pointwise(aten.sub.Tensor, wide, highest), log_sum)
 
 
-def gradient(build: Builder, logits: Value, columns: Value, rows: RowGradients, rounding: Rounding) -> Value:
+def gradient(build: Builder, logits: Value, columns: Value, rows: RowGradients, rounding: RoundingDtypes) -> Value:
     """What the backward of `log_softmax` gives, rounded as there."""
     exact = log_probabilities(build, build.cast(logits, torch.float32), rows.highest, rows.log_sum)
     rounded = build.cast(build.cast(exact, rounding.log_probabilities), torch.float32)

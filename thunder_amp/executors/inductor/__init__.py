@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from thunder_amp import _cpu
-from thunder_amp._fusion import store
-from thunder_amp._fusion.backend import Kernel
-from thunder_amp._fusion.builds import in_thread
+from thunder_amp._fusion import Kernel, in_thread, is_store_empty
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.graphs import record_graph
@@ -86,7 +84,7 @@ class Inductor:
         return files.load()
 
     def warm_up(self) -> None:
-        if store.is_empty() and self.unavailable("cpu") is None:
+        if is_store_empty() and self.unavailable("cpu") is None:
             in_thread(inductor.vector_probe())
 
 

@@ -14,9 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_amp import _buffers
-from thunder_amp._fusion import store
-from thunder_amp._fusion.backend import Kernel
-from thunder_amp._fusion.builds import are_more_coming, in_thread
+from thunder_amp._fusion import Kernel, Slot, are_more_coming, in_thread
 from thunder_amp._torch import inductor
 
 # A file costs the compiler as much as three or four of the kernels in it.
@@ -80,7 +78,7 @@ def _defined_by(statement: ast.stmt) -> list[str]:
 class _Source(NamedTuple):
     argtypes: list[str]
     text: str
-    slot: store.Slot
+    slot: Slot
     built: "Future[Module]"
 
 
@@ -94,7 +92,7 @@ class _Queue:
         self._has_begun = False  # the first source goes at once, as it has the shared headers compiled
 
     def submit(self, argtypes: list[str], text: str) -> "Future[Module]":
-        source = _Source(argtypes, text, store.Slot(argtypes, text), Future())
+        source = _Source(argtypes, text, Slot(argtypes, text), Future())
         if (stored := source.slot.read()) is not None and os.path.exists(stored[0]):
             source.built.set_result(stored)
             return source.built

@@ -2,14 +2,14 @@
 
 import functools
 
-from thunder_amp._fusion import store
+from thunder_amp._fusion import Slot, own_code
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 
 
 @functools.cache
 def _generated() -> set[str]:
-    slot = store.Slot("the ops that Inductor generates", store.own_code())
+    slot = Slot("the ops that Inductor generates", own_code())
     names: set[str] | None = slot.read()
     if names is None:
         slot.write(names := inductor.generated_ops())

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
-from thunder_amp._fusion.fusible import FUSIBLE, PRODUCTS
+from thunder_amp._cpu import LEAST_WORK, has_native_products
+from thunder_amp._fusion import FUSIBLE, PRODUCTS
 from thunder_amp._ir import leaves
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp.executors.inductor._generated import generates

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from thunder_amp._fusion.fusible import FUSIBLE
+from thunder_amp._fusion import FUSIBLE
 from thunder_amp._patches import versions
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.pytree import tree_leaves
-from thunder_amp._transforms.passes import BackendPasses
+from thunder_amp._transforms import BackendPasses
 from thunder_amp.executors.nvfuser._lower import can_lower
 from thunder_amp.executors.nvfuser._split import Splittable
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from thunder_amp._torch.pytree import tree_map
-from thunder_amp.executors.nvfuser._lower import Step
+from thunder_amp.executors.nvfuser._lower import PrimCall
 from thunder_amp.executors.nvfuser._sizes import is_symbolic
 
 
@@ -62,7 +62,7 @@ class _Definition:
         proxy = self.proxies[size.node.expr] = kind()
         self.values[proxy] = self.fusion.define_scalar(dtype=self._dtype(dtype))
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: PrimCall) -> None:
         args, kwargs = tree_map(self._proxy, (step.args, step.kwargs))
         if step.prim is PrimIDs.DIV:
             # Thunder multiplies by the reciprocal, which rounds twice: 41.0 / 41.0 comes out below 1.
@@ -113,7 +113,7 @@ def _layout(tensor: Tensor) -> tuple[list[bool | None], Sequence[int]]:
 
 
 def define(
-    inputs: Sequence[Tensor], sizes: Sequence[Any], steps: Sequence[Step], outputs: Sequence[tuple[Tensor, Tensor]]
+    inputs: Sequence[Tensor], sizes: Sequence[Any], steps: Sequence[PrimCall], outputs: Sequence[tuple[Tensor, Tensor]]
 ) -> Any:
     """A FusionDefinition of the tensors and then the symbolic sizes. Each output comes with one to be laid out like."""
     fusion = _thunders_executor().FusionDefinition()

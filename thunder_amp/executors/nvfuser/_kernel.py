@@ -12,7 +12,7 @@ from torch import Tensor
 from thunder_amp._ir import leaves
 from thunder_amp._torch.storage import shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
-from thunder_amp.executors.nvfuser._lower import Step, lower
+from thunder_amp.executors.nvfuser._lower import PrimCall, lower
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
@@ -70,7 +70,9 @@ class Kernel:
         return results
 
 
-def _without_views_of_inputs(steps: list[Step], inputs: Sequence[Any]) -> tuple[list[Step], list[tuple[Tensor, int]]]:
+def _without_views_of_inputs(
+    steps: list[PrimCall], inputs: Sequence[Any]
+) -> tuple[list[PrimCall], list[tuple[Tensor, int]]]:
     """The other steps, and the inputs and their views, each with the position of its input.
 
     On the host a view is free. Inside a fusion, a reshape or a slice often makes nvFuser split the kernel.
@@ -85,7 +87,7 @@ def _without_views_of_inputs(steps: list[Step], inputs: Sequence[Any]) -> tuple[
     return rest, list(sources.values())
 
 
-def _needed(steps: Sequence[Step], results: Sequence[Tensor]) -> tuple[list[Step], set[int]]:
+def _needed(steps: Sequence[PrimCall], results: Sequence[Tensor]) -> tuple[list[PrimCall], set[int]]:
     """The steps that the results depend on, and the ids of all that those read."""
     read = {id(result) for result in results}
     kept = []

@@ -26,7 +26,7 @@ _MAX_RANK = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class PrimCall:
     """One call of a prim. Fake tensors name the values."""
 
     prim: PrimIDs
@@ -49,7 +49,7 @@ class _Lowering(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
         self._inputs = [x for x in inputs if isinstance(x, Tensor)]
-        self.steps: list[Step] = []
+        self.steps: list[PrimCall] = []
         self.assertions: list[tuple[Tensor, str]] = []
         self._reshaped: dict[int, Tensor] = {}  # by the id of a reshape's result, what was first reshaped
 
@@ -68,7 +68,7 @@ class _Lowering(TorchDispatchMode):
             total: Tensor = prims.sum(source.to(x.dtype), list(range(leading)))
         return total
 
-    def _record(self, step: Step) -> None:
+    def _record(self, step: PrimCall) -> None:
         self.steps.append(step)
         # The reshape of an input happens on the host, and is no obstacle.
         if step.prim is PrimIDs.RESHAPE and not any(shares_memory(step.out, x) for x in self._inputs):
@@ -91,7 +91,7 @@ class _Lowering(TorchDispatchMode):
             for leaf in tree_leaves((args, out)):
                 if isinstance(leaf, Tensor):
                     _check(leaf)
-            self._record(Step(*RULES[op](out, *args, **kwargs), out))
+            self._record(PrimCall(*RULES[op](out, *args, **kwargs), out))
             return out
         if schema_of(op).is_mutable:
             raise Unsupported(str(op))
@@ -102,7 +102,7 @@ class _Lowering(TorchDispatchMode):
         return out
 
 
-def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Step], Any, list[tuple[Tensor, str]]]:
+def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[PrimCall], Any, list[tuple[Tensor, str]]]:
     """The prims that `fn(*inputs)` runs, its result, and the flags that it asserts, each with its message."""
     fake_mode = detect_fake_mode(list(inputs)) or FakeTensorMode()
     lowering = _Lowering(inputs)

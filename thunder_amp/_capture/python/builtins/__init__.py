@@ -12,7 +12,7 @@ from thunder_amp._capture.python.builtins.plain import Plain
 from thunder_amp._capture.python.builtins.scalars import Scalars
 from thunder_amp._capture.python.builtins.threads import Threads
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.lookaside import Lookaside, Table
+from thunder_amp._capture.python.lookaside import Lookaside, LookasideTable
 from thunder_amp._capture.python.machine import Machine
 
 
@@ -20,7 +20,7 @@ class Builtins:
     def __init__(self, machine: Machine) -> None:
         self._callables, self._environment = Callables(machine), Environment(machine)
         self._iteration, self.threads, self.plain = Iteration(machine), Threads(machine), Plain(machine)
-        self._table = Table(
+        self._table = LookasideTable(
             Objects(machine).table(),
             Introspection(machine).table(),
             Scalars(machine).table(),

@@ -11,7 +11,7 @@ from thunder_amp._fusion.partition import Group, partition
 from thunder_amp._fusion.region import Region
 from thunder_amp._fusion.registry import thunder_executor
 from thunder_amp._ir import Number, Op, Site, Trace, Value, eliminate_dead_code
-from thunder_amp._transforms.passes import Context
+from thunder_amp._transforms import Context
 
 
 def _worth_a_kernel(group: Group) -> bool:
