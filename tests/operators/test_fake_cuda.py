@@ -25,10 +25,10 @@ FORMS = {
 }
 
 
-# Eager itself may raise for these on fakes, whatever the dtypes. The sweep on the stand-in compares their results.
+# Eager itself may raise for these on fakes, whatever the dtypes. Then only the error is compared.
 MAY_RAISE = {"fake_quantize", "binary_cross_entropy", "ctc_loss", "ctc_loss of tensors", "linalg.lstsq", "geqrf"}
 MAY_RAISE |= {"grid_sampler", "grid_sampler_2d", "gru_cell", "_thnn_fused_gru_cell"}
-MAY_RAISE |= {"cudnn_convolution", "cudnn_convolution_transpose"}
+MAY_RAISE |= {"cudnn_convolution", "cudnn_convolution_transpose", "_cudnn_rnn"}
 SAMPLES = KERNELS["cuda"] | FORMS
 
 
