@@ -15,7 +15,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import GraphBackend, partitioned
 from tests.helpers import ROUNDED, assert_same, gradients
-from thunder_amp._fusion import builds, worker
+from thunder_amp._fusion import builds, store, worker
 from thunder_amp._torch import inductor
 from thunder_amp.executors.inductor import Inductor, _files
 
@@ -69,7 +69,7 @@ def test_all_regions_of_a_forward_and_then_of_its_backward_start_before_any_is_w
 def test_kernels_share_a_file_and_a_faulty_one_fails_alone():
     def source(value):
         text = f'#include <cstdint>\nextern "C" void kernel(float* out) {{ out[0] = {value}; }}'
-        return _files._Source(["float*"], text, _files.store.Slot(text), builds.Future())
+        return _files._Source(["float*"], text, store.Slot(text), builds.Future())
 
     def result(source):
         inductor.load_kernel(*source.built.result())(out := torch.zeros(1))
@@ -84,7 +84,7 @@ def test_kernels_share_a_file_and_a_faulty_one_fails_alone():
 
 def test_sources_are_gathered_while_more_are_coming(monkeypatch):
     files, queue = [], _files._Queue()
-    monkeypatch.setattr(_files.store.Slot, "write", lambda *_: None)
+    monkeypatch.setattr(store.Slot, "write", lambda *_: None)
     monkeypatch.setattr(inductor, "compile_threads", lambda: 1)
     monkeypatch.setattr(inductor, "build_kernels", lambda some: files.append(len(some)) or [("", "")] * len(some))
     with builds.starting():
@@ -118,7 +118,7 @@ def test_a_second_process_loads_its_kernels_without_inductor():
 
 @pytest.mark.parametrize("damage", ["gone", "garbled"])
 def test_a_damaged_store_is_a_miss(damage, monkeypatch, tmp_path):
-    monkeypatch.setattr(_files.store, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(store, "_folder", lambda: tmp_path)
     monkeypatch.setattr("thunder_amp._fusion.variants._variants", lambda *key, known={}: known.setdefault(run, []))
     fn, x, compiled, stock = lambda x: x.sin() * 0.77, torch.randn(5), [], Inductor.compile
     monkeypatch.setattr(Inductor, "compile", lambda *args: compiled.append(run) or stock(*args))
