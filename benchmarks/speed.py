@@ -109,12 +109,13 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(8, 0.7 * len(results) + 1), layout="constrained")
     colours = ("#bbbbbb", "#888888", "#ccbb44", "#ee8866", "#66ccee", "#228833", "#aa3377")
     shown = [pair for pair in zip(CONTENDERS, colours, strict=True) if any(pair[0] in t for t in results.values())]
+    pitch = 0.85 / len(shown)
     for offset, (contender, colour) in enumerate(shown):
         ratios = {row: speed_ups(t)[contender] for row, t in enumerate(results.values()) if contender in t}
         widths = [ratio - 1 for ratio in ratios.values()]
-        bars = axes.barh([row + 0.17 * offset for row in ratios], widths, 0.16, left=1, color=colour, label=contender)
+        bars = axes.barh([row + pitch * offset for row in ratios], widths, pitch, left=1, color=colour, label=contender)
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], fontsize=7, padding=2)
-    axes.set_yticks([row + 0.34 for row in range(len(results))], list(results))
+    axes.set_yticks([row + pitch * (len(shown) - 1) / 2 for row in range(len(results))], list(results))
     axes.set(xscale="log", xlabel="speed as a multiple of the faster of eager and torch.compile")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08)
@@ -140,6 +141,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.caching_allocator and not CACHING_ALLOCATOR.items() <= os.environ.items():
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))  # OMP_PROC_BIND has left this thread one core
         os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **CACHING_ALLOCATOR})
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("error", thunder_amp.FallbackWarning)
