@@ -28,12 +28,12 @@ def _is_image(value: Any) -> bool:
     return shape[1] != 1 and shape[2:] != (1, 1)
 
 
-def channels_last(meta: TensorMeta) -> TensorMeta:
+def _channels_last(meta: TensorMeta) -> TensorMeta:
     return dense_meta(meta.shape, meta.dtype, meta.device, _CHANNELS_LAST)
 
 
 def is_channels_last(image: Value) -> bool:
-    return image.meta == channels_last(image.meta)
+    return image.meta == _channels_last(image.meta)
 
 
 def is_native_convolution(op: Op) -> bool:
@@ -84,7 +84,7 @@ class _Relayout:
             renames = {x.name: self._twin(x, op, ops, storages) for x in read}
             # Where the layouts coincide, dimensions of size 1 still get the other's strides, which later ops heed.
             made = [x for x in op.outputs if len(x.meta.shape) == 4 and x.meta.contiguous]
-            twins = {x.name: Value(self._names.numbered(), channels_last(x.meta)) for x in made}
+            twins = {x.name: Value(self._names.numbered(), _channels_last(x.meta)) for x in made}
             output = map_leaves(lambda x: twins.get(x.name, x) if isinstance(x, Value) else x, op.output)  # noqa: B023
             ops.append(op.renamed(renames).from_bsym(output=output))
             ops += [_as_eagers(twins[x.name], x, op) for x in made]
@@ -104,7 +104,7 @@ class _Relayout:
     def _twin(self, image: Value, reader: Op, ops: list[Op], storages: Storages) -> Value:
         if image.name in self._twins or is_channels_last(image):
             return self._twins.get(image.name, image)
-        twin = Value(self._names.numbered(), channels_last(image.meta))
+        twin = Value(self._names.numbered(), _channels_last(image.meta))
         ops.append(_copy(image, twin, torch.channels_last, reader))
         if storages.group(image.name) not in storages.mutated:
             self._twins[image.name] = twin

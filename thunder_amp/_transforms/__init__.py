@@ -3,7 +3,7 @@
 from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
 from thunder_amp._transforms.foreign import adopt
 from thunder_amp._transforms.grad_mode import restore_grad_mode
-from thunder_amp._transforms.loss import fuse_losses
+from thunder_amp._transforms.loss import LEAST_CLASSES, fuse_losses
 from thunder_amp._transforms.matmul import fold_batched_products, is_linear
 from thunder_amp._transforms.memory import delete_after_last_use, uses_of
 from thunder_amp._transforms.passes import BackendPasses, Context, Pair, PairPass, TracePass, aligned, on_each, rejoined
@@ -12,6 +12,7 @@ from thunder_amp._transforms.simplifying import simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
 
 __all__ = [
+    "LEAST_CLASSES",
     "AutocastTransform",
     "BackendPasses",
     "Context",

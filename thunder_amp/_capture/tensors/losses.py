@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAST_CLASSES = 512
+from thunder_amp._transforms import LEAST_CLASSES
+
 _DEPRECATED = ("size_average", "reduce")
 
 
@@ -22,6 +23,6 @@ def cross_entropy(input: Any, target: Any, **options: Any) -> Tensor:
 def _has_classes_innermost(logits: Any, target: Any) -> bool:
     if not isinstance(logits, Tensor) or not isinstance(target, Tensor) or target.dtype is not torch.int64:
         return False
-    if logits.ndim < 3 or type(logits.shape[1]) is not int or logits.shape[1] < _LEAST_CLASSES:
+    if logits.ndim < 3 or type(logits.shape[1]) is not int or logits.shape[1] < LEAST_CLASSES:
         return False
     return logits.stride(1) == 1 and target.shape == (logits.shape[0], *logits.shape[2:])

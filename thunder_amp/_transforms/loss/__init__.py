@@ -7,6 +7,7 @@ _blocks   the output layer and those numbers, a block of classes at a time
 _rewrite  puts these in the place of what was found
 """
 
+from thunder_amp._transforms.loss._match import LEAST_CLASSES
 from thunder_amp._transforms.loss._rewrite import fuse_losses
 
-__all__ = ["fuse_losses"]
+__all__ = ["LEAST_CLASSES", "fuse_losses"]
