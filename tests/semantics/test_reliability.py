@@ -56,6 +56,7 @@ def test_a_hundred_thousand_calls_grow_no_memory():
             if index % 10 == 0:
                 y.sum().backward()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4096 of the names that torch's C++ makes for its attribute look-ups
         return sys.getallocatedblocks()
 
     warm = blocks_after(1000)
