@@ -1,11 +1,14 @@
 """The torch calls that the cache wraps still work for code that has nothing to do with it."""
 
+import os
+import sys
 import threading
 import time
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor.compile_worker import subproc_pool
 from torch._subclasses import FakeTensorMode
 
 from tests.cache.support import assert_same
@@ -92,31 +95,47 @@ def test_an_optimizer_of_other_weights_is_left_alone_until_it_gets_a_cached_one(
     assert optimizers[0].step(print) is not print
 
 
-def keep_writing(tensor, started, stop):
-    started.set()
-    while not stop:
+def keep_writing(tensor, busy):
+    while busy.locked():
         tensor.mul_(1.0)
 
 
-def keep_sleeping(tensor, started, stop):
-    started.set()
-    while not stop:
-        time.sleep(0.5)
+def keep_waiting(tensor, busy):
+    busy.acquire()
 
 
-@pytest.mark.parametrize("job", [keep_writing, keep_sleeping])
+def wait_until_inside(thread, function):
+    """Until the thread has reached the function's body."""
+    first_line = function.__code__.co_firstlineno
+    while (
+        frame := sys._current_frames()[thread.ident]
+    ).f_code is not function.__code__ or frame.f_lineno == first_line:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("job", [keep_writing, keep_waiting])
 def test_a_weight_is_not_marked_while_another_thread_may_write_to_it(job):
-    shared, started, stop = nn.Parameter(torch.ones(4), requires_grad=False), threading.Event(), []
+    shared, busy = nn.Parameter(torch.ones(4), requires_grad=False), threading.Lock()
     casts = CachedCasts([Request("shared", torch.bfloat16)], "auto")
-    other = threading.Thread(target=job, args=(shared, started, stop))
-    other.start()
-    try:
-        started.wait()
-        time.sleep(0.1)
+    other = threading.Thread(target=job, args=(shared, busy))
+    with busy:
+        other.start()
+        wait_until_inside(other, job)
         assert casts(shared)[0].sum() == 4
         assert ("another thread" in cache_info().not_kept.get("shared", "")) == (job is keep_writing)
-    finally:
-        stop.append(True)
-        other.join()
+    other.join()
     casts(shared)
     assert "shared" not in cache_info().not_kept
+
+
+def test_the_thread_that_waits_for_inductors_compilers_does_not_stop_the_cache():
+    """It lives as long as the process, once any Triton kernel has been compiled."""
+    weight, (reading, writing) = nn.Parameter(torch.ones(4)), os.pipe()
+    with open(reading, "rb") as pipe:
+        other = threading.Thread(target=subproc_pool._recv_msg, args=(pipe,))
+        with open(writing, "wb"):
+            other.start()
+            wait_until_inside(other, subproc_pool._recv_msg)
+            CachedCasts([Request("w", torch.bfloat16)], "auto")(weight)
+        other.join()
+    assert not cache_info().not_kept

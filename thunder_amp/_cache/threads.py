@@ -12,6 +12,8 @@ import traceback
 from types import CodeType, FrameType, ModuleType
 
 _TORCH_NAMES = ("torch", "nn", "Tensor")
+# Their threads compile, or wait in a way that no name on the line shows.
+_BYSTANDERS = ("thunder_amp.", "torch._inductor.compile_worker.")
 _WAITS = frozenset({"sleep", "input", "acquire", "wait", "recv", "accept"})
 
 
@@ -22,9 +24,9 @@ def others_may_write() -> bool:
 
 
 def _may_write(innermost: FrameType) -> bool:
-    """A thread that waits, runs code that knows nothing of torch, or is in a compiled call is taken not to."""
+    """A thread that waits, runs code that knows nothing of torch, compiles or is in a compiled call does not."""
     stack = [frame for frame, _ in traceback.walk_stack(innermost)]
-    if any(frame.f_globals.get("__name__", "").startswith("thunder_amp.") for frame in stack):
+    if any(frame.f_globals.get("__name__", "").startswith(_BYSTANDERS) for frame in stack):
         return False
     if any(frame.f_code is threading.Thread.start.__code__ for frame in stack):
         return True  # nothing is known yet of the thread that it starts
