@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import thunder
 import torch
 from thunder.core import prims
@@ -11,6 +12,8 @@ import thunder_amp
 # The largest error allowed, as a share of the expected tensor's largest magnitude.
 # One bfloat16 rounding is up to 4e-3; a fused kernel may skip some and sum in another order.
 ROUNDED, EXACT = 3e-2, 1e-5
+
+may_fall_back = pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
 
 
 def unfused(fn, **options):
@@ -75,6 +78,11 @@ def gradients_by_module(model):
         if weight.grad is not None:
             joined.setdefault(name.removesuffix(".bias").removesuffix(".weight"), []).append(weight.grad.flatten())
     return {name: torch.cat(parts) for name, parts in joined.items()}
+
+
+def count_warnings(caught, text):
+    """Others may be among them by chance, from a first import or from the collector."""
+    return sum(text in str(warning.message) for warning in caught)
 
 
 def autocast_trace(compiled):

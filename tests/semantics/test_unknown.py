@@ -14,9 +14,7 @@ import inspect
 import io
 import itertools
 import json
-import logging
 import math
-import operator
 import os
 import pathlib
 import pickle
@@ -28,11 +26,8 @@ import sys
 import threading
 import time
 import traceback
-import types
 import uuid
-import warnings
 import weakref
-from array import array as typed_array
 
 import numpy as np
 import pytest
@@ -44,10 +39,9 @@ from torch._guards import detect_fake_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.helpers import assert_like_eager, assert_same, gradients, unfused
+from tests.helpers import assert_like_eager, assert_same, gradients, may_fall_back, unfused
 from thunder_amp import FallbackWarning, UnsupportedError
 
-may_fall_back = pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
 X = torch.arange(1.0, 4.0)
 SEMAPHORE = threading.BoundedSemaphore()
 
@@ -163,32 +157,6 @@ def test_what_differs_between_calls_is_not_frozen(read):
         unfused(lambda: read(), fullgraph=True)()
 
 
-def test_decimals_follow_their_context():
-    one = decimal.Decimal(1)
-
-    def sets_precision():
-        decimal.getcontext().prec += 1
-        with decimal.localcontext() as own:
-            own.prec = 2
-            rough = one / 7
-        return rough, one / 7
-
-    def scenario(jit):
-        for fn in map(jit, (lambda: one / 3, lambda: decimal.Decimal(2).sqrt(), sets_precision)):
-            for precision in (3, 3, 5):
-                with decimal.localcontext(decimal.Context(precision)) as context:
-                    yield str(fn()), context.prec
-
-    assert_like_eager(lambda jit: list(scenario(jit)))
-
-
-def test_numpy_follows_its_settings():
-    fn = unfused(lambda: str(np.ones(1) / 3))
-    with np.printoptions(precision=2):
-        rough = fn()
-    assert (rough, fn()) == ("[0.33]", "[0.33333333]")
-
-
 @pytest.mark.parametrize("base", [TorchFunctionMode, TorchDispatchMode])
 def test_the_handler_of_a_mode_that_the_function_enters_is_traced(base):
     def scenario(jit):
@@ -212,92 +180,6 @@ def test_the_handler_of_a_mode_that_the_function_enters_is_traced(base):
     assert_like_eager(scenario)
 
 
-def test_a_method_of_a_list_that_native_code_calls():
-    def scenario(jit):
-        kept = []
-        call = getattr(operator, "call", lambda fn, x: fn(x))
-        fn = jit(lambda x: (call(kept.append, x + 1), np.frompyfunc(kept.append, 1, 1)(2)))
-        return fn(X), fn(X), kept
-
-    assert_like_eager(scenario)
-
-
-def test_each_call_returns_buffers_of_its_own():
-    fn = unfused(lambda: (typed_array("i", [0]), bytearray(1), np.zeros(1).view(np.recarray)))
-    for _ in range(2):
-        for buffer in fn():
-            assert buffer[0] == 0
-            buffer[0] = 1
-
-
-def test_empty_is_filled_where_the_function_asks_for_determinism():
-    def fn(x):
-        torch.use_deterministic_algorithms(True)
-        try:
-            return torch.empty(5), torch.empty_like(x), x.new_empty(2, dtype=torch.int32)
-        finally:
-            torch.use_deterministic_algorithms(False)
-
-    assert_like_eager(lambda jit: jit(fn)(X))
-
-
-@pytest.mark.parametrize("how", ["attribute", "method", "dict", "argument", "class body"])
-def test_code_that_is_not_traced_cannot_keep_a_fake(how):
-    def scenario(jit):
-        state, layer, table, kept = types.SimpleNamespace(), nn.Module(), {}, []
-
-        def read():
-            return state.hidden
-
-        keepers = {
-            "attribute": functools.lru_cache(lambda: kept.append(state.hidden)),
-            "method": functools.lru_cache(lambda: kept.append(read() * 2)),
-            "dict": functools.lru_cache(lambda: kept.extend(table.values())),
-            "argument": functools.partial(functools.lru_cache(lambda module: kept.append(module.hidden)), layer),
-        }
-
-        def fn(x):
-            state.hidden = layer.hidden = table["hidden"] = hidden = x + 1
-            if how in keepers:
-                return keepers[how]()
-
-            class Keeper:
-                kept.append(hidden)
-
-        jit(fn)(X)
-        return kept, list(map(type, kept))
-
-    with pytest.warns(FallbackWarning):
-        assert_like_eager(scenario)
-
-
-def test_a_cached_method_is_traced_beside_a_stored_tensor_that_it_does_not_read():
-    class Layer(nn.Module):
-        width = 3
-
-        @functools.lru_cache  # noqa: B019
-        def ramp(self):
-            return torch.arange(self.width)
-
-        def forward(self, x):
-            self.last = x + 1
-            return self.last * self.ramp()
-
-    assert_like_eager(lambda jit: jit(Layer())(X))
-
-
-def test_questions_about_the_process_are_asked_again():
-    def scenario(jit):
-        fn, seen = jit(lambda x: (x + torch.initial_seed(), torch.is_anomaly_enabled(), sys.getrecursionlimit())), []
-        for seed, anomaly in ((1, False), (2, False), (2, True)):
-            torch.manual_seed(seed)
-            with torch.autograd.set_detect_anomaly(anomaly):
-                seen.append(fn(X)[:2])
-        return seen
-
-    assert_like_eager(scenario)
-
-
 @pytest.mark.parametrize(
     "read",
     [
@@ -316,96 +198,6 @@ def test_files_are_read_each_time(read, tmp_path):
             path.write_text(text)
             path.with_name(text).touch()
             assert fn(path) == read(path)
-
-
-@may_fall_back
-def test_effects_of_native_code_happen_once_in_each_call(tmp_path):
-    def scenario(jit):
-        stream, items, event, digest = io.StringIO(), queue.Queue(), threading.Event(), hashlib.sha256()
-        effects = (
-            lambda x: stream.write("a"),
-            lambda x: items.put(x + 1),
-            lambda x: event.set(),
-            lambda x: digest.update(b"a"),
-            lambda x: torch.save(x * 2, tmp_path / "saved"),
-            lambda x: json.dump(1, stream),
-        )
-        for fn in map(jit, effects):
-            for x in (X, X + 1):
-                event.clear()
-                fn(x)
-                yield stream.getvalue(), list(items.queue), event.is_set(), digest.hexdigest()
-        yield torch.load(tmp_path / "saved")
-
-    assert_like_eager(lambda jit: list(scenario(jit)))
-
-
-@may_fall_back
-@pytest.mark.parametrize("falls_back", [False, True])
-def test_logging_and_warnings_happen_once_in_each_call(falls_back, caplog):
-    logger = logging.getLogger(__name__)
-
-    def fn(x):
-        logger.info("x is %s", x * 2)
-        logger.debug("hidden")
-        warnings.warn("careful", stacklevel=1)
-        return x.tolist() if falls_back and x.any() else x
-
-    def scenario(jit):
-        compiled = jit(fn)
-        caplog.clear()
-        with caplog.at_level(logging.INFO, __name__), pytest.warns(UserWarning) as caught:
-            compiled(X), compiled(X + 1)
-        records = [(x.getMessage(), x.lineno, x.funcName) for x in caplog.records if x.name == __name__]
-        return records, [(x.filename, x.lineno) for x in caught if str(x.message) == "careful"]
-
-    assert_like_eager(scenario)
-
-
-@may_fall_back
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda array, x: torch.from_numpy(array).add_(x),
-        lambda array, x: torch.as_tensor(array[1:]).mul_(2),
-        lambda array, x: np.add(array, 1, out=array),
-        lambda array, x: np.copyto(array[:2], 7),
-        lambda array, x: array.__iadd__(1),
-        lambda array, x: (torch.from_numpy(own := array.copy()), own.fill(5))[0] + x,
-        lambda array, x: (torch.from_numpy(own := array.copy()).add_(x), own.sum().item())[1],
-    ],
-)
-def test_arrays_that_are_written(use):
-    def scenario(jit):
-        fn, array = jit(use), np.ones(3, np.float32)
-        return [(np.array(fn(array, X)).tolist(), array.tolist()) for _ in range(3)]
-
-    assert_like_eager(scenario)
-
-
-def test_a_trace_keeps_no_view_of_an_array():
-    fn, first = unfused(lambda array: torch.as_tensor(array) * 2), np.ones(3, np.float32)
-    fn(first)
-    first[:] = 5
-    assert fn(np.ones(3, np.float32)).tolist() == [2, 2, 2]
-
-
-def test_a_function_under_lru_cache_runs_in_the_state_of_its_call():
-    def scenario(jit):
-        weight = nn.Parameter(torch.randn(3, 3))
-        square = functools.lru_cache(lambda: weight @ weight)
-
-        def fn(x):
-            with torch.autocast("cpu"):
-                return square() * x
-
-        compiled, seen = jit(fn), []
-        for _ in range(2):
-            seen += [y := compiled(X), gradients(y, weight)]
-            square.cache_clear()
-        return seen
-
-    assert_like_eager(scenario)
 
 
 def test_a_callback_that_torch_calls_is_traced():
@@ -431,130 +223,6 @@ def test_a_scripted_module_follows_its_mode():
     assert_like_eager(scenario)
 
 
-def class_with_tensor(x):
-    class Holder:
-        tensor = x + 1
-
-    return Holder if Holder.tensor.ndim else None
-
-
-@may_fall_back
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: copy.deepcopy(x) + 1,
-        lambda x: copy.deepcopy({"a": x * 2, "b": torch.tensor(0.0)}),
-        lambda x: copy.copy(x * 2),
-        lambda x: pickle.loads(pickle.dumps(x + 1)),
-        lambda x: copy.deepcopy(nn.Linear(3, 3)).weight,
-        lambda x: nn.Parameter(x * 2),
-        lambda x: list(functools.lru_cache(lambda: [x + 1])()),
-        lambda x: np.array([None, [x + 1]], dtype=object),
-        lambda x: {"a": x * 2}.keys().mapping,
-        lambda x: property(lambda _, y=x + 1: y),
-        class_with_tensor,
-        lambda x: class_with_tensor(x)(),
-        lambda x: class_with_tensor(x).tensor,
-        lambda x: (y := x + 1, weakref.ref(y)),
-    ],
-)
-def test_no_fake_reaches_the_user(fn):
-    def described(value):
-        if isinstance(value, property):
-            return described(value.fget(None))
-        if hasattr(value, "tensor"):
-            return described(value.tensor)
-        if isinstance(value, tuple):
-            return described(value[1]())
-        return type(value).__name__, repr(value)
-
-    assert_like_eager(lambda jit: [described(compiled(x)) for compiled in [jit(fn)] for x in (X, X + 1)])
-
-
-def test_a_module_that_is_first_imported_inside_gets_real_tensors(tmp_path, monkeypatch):
-    (tmp_path / "lazily_imported.py").write_text("import torch\nTABLE = torch.ones(3) * 2")
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def fn(x):
-        from lazily_imported import TABLE
-
-        return x * TABLE
-
-    assert_same(unfused(fn)(X), X * 2)
-    assert type(sys.modules.pop("lazily_imported").TABLE) is torch.Tensor
-
-
-@may_fall_back
-@pytest.mark.parametrize("take", [lambda items: items.send(None), lambda items: np.fromiter(items, int, 1).item()])
-def test_native_code_takes_new_items_from_an_iterator(take):
-    fn, items = unfused(take), (n for n in range(9))
-    assert [fn(items) for _ in range(3)] == [0, 1, 2]
-
-
-@may_fall_back
-def test_what_a_fake_does_not_know_of_its_tensor():
-    def scenario(jit):
-        questions = (
-            lambda x: x.storage_offset(),
-            lambda x: x[1:].storage_offset(),
-            lambda x: x.as_strided((2,), (1,), 1) * 1,
-            lambda x: x._base is None,
-            lambda x: x._version,
-            lambda x: x.is_shared(),
-            lambda x: x.untyped_storage().nbytes(),
-        )
-        inputs = torch.arange(3.0), torch.arange(9.0)[3:6], torch.arange(3.0).add_(1).share_memory_()
-        return [[fn(x) for x in inputs] for fn in map(jit, questions)]
-
-    assert_like_eager(scenario)
-
-
-@pytest.mark.parametrize(
-    ("risky", "bad", "error"),
-    [
-        (torch.linalg.cholesky, -torch.eye(2), torch.linalg.LinAlgError),
-        (lambda x: X[x.long()], torch.eye(2) * 9, IndexError),
-        (lambda x: (X[x.long()], x)[1], torch.eye(2) * 9, IndexError),
-        (lambda x: F.one_hot(x.long(), 3), torch.eye(2) * 9, RuntimeError),
-        (lambda x: torch.multinomial(x, 1), -torch.eye(2), RuntimeError),
-        (lambda x: torch.distributions.Normal(0, x + 1, validate_args=True).entropy(), -torch.eye(2), ValueError),
-    ],
-)
-@pytest.mark.parametrize("writes_first", [False, True])
-def test_an_except_round_an_op_that_fails_on_values(risky, bad, error, writes_first):
-    generator = torch.Generator()
-
-    def fn(x, count, log):
-        log.append(1)
-        if writes_first:
-            count += 1
-        noise = torch.rand(2), torch.rand(2, generator=generator)
-        try:
-            return risky(x), noise
-        except error:
-            return x * 0, noise
-
-    def scenario(jit):
-        generator.manual_seed(1)
-        compiled, count, log = jit(fn), torch.zeros(()), []
-        return [compiled(x, count, log) for x in (torch.eye(2), bad, torch.eye(2))], count, log
-
-    with pytest.warns(FallbackWarning):
-        assert_like_eager(scenario)
-
-
-def test_a_wide_clause_beside_a_look_up_works_after_a_write():
-    def fn(index, count):
-        count += 1
-        with contextlib.suppress(Exception):
-            return X[index]
-
-    compiled, count = unfused(fn), torch.zeros(())
-    with pytest.warns(FallbackWarning):
-        assert_same([compiled(torch.tensor([i]), count) for i in (0, 9)], [X[:1], None])
-    assert count == 2
-
-
 def test_classes_that_are_made_inside_are_traced_and_follow_what_their_bodies_read():
     settings = {"scale": 1}
 
@@ -571,152 +239,6 @@ def test_classes_that_are_made_inside_are_traced_and_follow_what_their_bodies_re
     for settings["scale"] in (1, 1, 2):
         assert_same(compiled(X), fn(X))
     assert thunder.cache_misses(compiled) == 2
-
-
-@may_fall_back
-def test_an_exit_comes_with_the_effects_before_it_and_real_tensors():
-    def fn(x, log):
-        log.append(1)
-        raise SystemExit(x + 1)
-
-    with pytest.raises(SystemExit) as raised:
-        unfused(fn)(X, log := [])
-    assert log == [1] and type(raised.value.code) is torch.Tensor
-
-
-@pytest.mark.parametrize("key", [id, lambda x: (id(x), x.dtype)])
-def test_a_cache_that_is_keyed_by_id(key):
-    def scenario(jit):
-        cache, last, tensors = {}, [None, None], [X + 1, X + 2, X + 3]
-
-        def in_dict(x):
-            return cache.setdefault(key(x), x * 2)
-
-        def in_slot(x):
-            if last[0] != key(x):
-                last[:] = key(x), x * 2
-            return last[1]
-
-        return [[fn(tensors[i]) for i in (0, 0, 1, 1, 0, 2)] for fn in map(jit, (in_dict, in_slot))]
-
-    assert_like_eager(scenario)
-
-
-def test_a_warnings_filter_is_set_by_each_call():
-    fn = unfused(lambda: (warnings.filterwarnings("ignore", "careful"), warnings.warn("careful", stacklevel=1)))
-    for _ in range(2):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            fn()
-
-
-def test_a_counter_from_outside_counts_once_in_each_call():
-    counts = collections.Counter()
-    fn = unfused(lambda: counts.update("aab"))
-    assert [fn() or dict(counts) for _ in range(3)] == [{"a": 2 * n, "b": n} for n in (1, 2, 3)]
-
-
-def test_a_list_that_c_code_writes_into():
-    def scenario(jit):
-        items = list(range(9))
-        fn = jit(lambda: np.random.default_rng(1).shuffle(items))
-        return [fn() or list(items) for _ in range(3)]
-
-    with pytest.warns(FallbackWarning, match="writes into items"):
-        assert_like_eager(scenario)
-
-
-def test_an_array_is_read_after_its_tensor_is_written():
-    array = np.zeros(1, np.float32)
-    tensor = torch.from_numpy(array)
-    fn = unfused(lambda: (tensor.add_(1), array.item())[1])
-    with pytest.warns(FallbackWarning, match="shares its memory"):
-        assert [fn(), fn()] == [1, 2]
-
-
-def test_each_call_returns_generators_of_its_own():
-    def make():
-        generators = torch.Generator().manual_seed(1), random.Random(1), np.random.default_rng(1)
-        return torch.rand(1, generator=generators[0]), *generators
-
-    def scenario(jit):
-        fn = jit(make)
-        return [(x, torch.rand(2, generator=a), b.random(), c.random()) for x, a, b, c in (fn(), fn(), fn())]
-
-    assert_like_eager(scenario)
-
-
-def test_printing_follows_the_functions_own_redirection(capsys):
-    def fn(stream):
-        with contextlib.redirect_stdout(stream):
-            print("inside")
-        print("outside")
-
-    compiled, stream = unfused(fn), io.StringIO()
-    compiled(stream), compiled(stream)
-    assert (stream.getvalue(), capsys.readouterr().out) == ("inside\n" * 2, "outside\n" * 2)
-
-
-def test_the_running_thread_is_traced():
-    fn, seen = (
-        unfused(lambda: (threading.current_thread().name, threading.current_thread() is threading.main_thread())),
-        [],
-    )
-    thread = threading.Thread(target=lambda: seen.append(fn()), name="other")
-    seen.append(fn())
-    thread.start()
-    thread.join()
-    assert [*seen, fn()] == [("MainThread", True), ("other", False), ("MainThread", True)]
-
-
-@pytest.mark.parametrize("make", [threading.Lock, threading.RLock, threading.Condition])
-def test_a_lock_is_traced(make):
-    lock = make()
-
-    def fn(x):
-        with lock:
-            return x * 2
-
-    assert_same(unfused(fn)(X), X * 2)
-    with pytest.raises(RuntimeError):
-        lock.release()
-
-
-def test_a_failed_trace_gives_its_lock_back():
-    lock, fn = threading.RLock(), unfused(lambda x: (lock.acquire(), bool(x.any()), lock.release()))
-    with pytest.warns(FallbackWarning):
-        fn(X)
-    with pytest.raises(RuntimeError):
-        lock.release()
-
-
-def test_a_lock_that_stays_taken_is_taken_in_each_call():
-    lock = threading.Lock()
-    fn = unfused(lambda: lock.acquire())
-    with pytest.warns(FallbackWarning, match="holds a lock"):
-        for _ in range(2):
-            fn()
-            lock.release()
-
-
-@may_fall_back
-def test_state_that_the_function_sets_and_restores():
-    def with_doubles(x):
-        torch.set_default_dtype(torch.float64)
-        try:
-            return torch.ones(3) / 3, torch.arange(3) / 3
-        finally:
-            torch.set_default_dtype(torch.float32)
-
-    def with_own_seed(x):
-        with torch.random.fork_rng():
-            torch.manual_seed(7)
-            return F.dropout(x.repeat(8)), torch.initial_seed()
-
-    def scenario(jit):
-        return [[fn(X), fn(X), torch.rand(2)] for fn in map(jit, (with_doubles, with_own_seed))]
-
-    assert_like_eager(scenario)
 
 
 class Logged(torch.Tensor):
@@ -750,64 +272,10 @@ def test_a_lazy_module_is_traced_whole_once_it_is_initialized():
     assert thunder.last_traces(compiled)
 
 
-@pytest.mark.parametrize("call", [lambda: os.getcwd(), lambda: torch.get_rng_state(), lambda: torch.set_num_threads(1)])
-def test_the_refusal_names_the_call(call):
-    with pytest.raises(UnsupportedError, match="getcwd|get_rng_state|set_num_threads"):
-        unfused(lambda: call(), fullgraph=True)()
-
-
-def test_set_grad_enabled_is_traced():
-    def fn(x):
-        with torch.set_grad_enabled(False):
-            frozen = x * 2
-        return frozen.requires_grad, torch.set_grad_enabled(True)(torch.sin)(x).requires_grad
-
-    assert_like_eager(lambda jit: jit(fn)(X.clone().requires_grad_()))
-
-
-class Scaling:
-    factor = 1
-
-    @classmethod
-    def __torch_function__(cls, fn, types, args, kwargs=None):
-        return args[0] * cls.factor
-
-
-def _holding(item):
-    array = np.empty(1, object)
-    array[0] = item
-    return array
-
-
-@may_fall_back
-@pytest.mark.parametrize(
-    ("make", "use", "change"),
-    [
-        (lambda: np.poly1d([1.0, 2.0]), lambda p: X * float(p(2.0)), lambda p: p.coeffs.fill(3)),
-        (lambda: np.ma.array([1.0, 2.0], mask=[0, 0]), lambda a: X * float(a.sum()), lambda a: a.mask.put(0, True)),
-        (lambda: _holding([1.0]), lambda a: X * sum(a[0]), lambda a: a[0].append(1.0)),
-        (lambda: type("Own", (Scaling,), {})(), lambda s: torch.add(X, s), lambda s: setattr(type(s), "factor", 2)),
-        (X.clone, lambda x: x.clone().apply_(math.sqrt), lambda x: x.add_(1)),
-        (X.clone, lambda x: x.clone().map_(x, max), lambda x: x.add_(1)),
-    ],
-)
-def test_objects_that_native_code_looks_into(make, use, change):
-    def scenario(jit):
-        fn, value = jit(use), make()
-        return fn(value), change(value), fn(value)
-
-    assert_like_eager(scenario)
-
-
-@may_fall_back
-def test_an_except_round_arithmetic_on_an_item():
-    def fn(x):
-        try:
-            return x * (1 / x.sum().item())
-        except ZeroDivisionError:
-            return x
-
-    assert_like_eager(lambda jit: list(map(jit(fn), (X, X * 0))))
+@pytest.mark.parametrize(("fn", "args"), [(os.getcwd, ()), (torch.get_rng_state, ()), (torch.set_num_threads, (1,))])
+def test_the_refusal_names_the_call(fn, args):
+    with pytest.raises(UnsupportedError, match=fn.__name__):
+        unfused(lambda: fn(*args), fullgraph=True)()
 
 
 def test_cond_stays_one_call_unless_a_branch_uses_a_variable():
