@@ -1,9 +1,33 @@
+import random
+import uuid
+
+import numpy as np
 import pytest
+import torch
 
 
 def pytest_configure(config):
     """Running eagerly never counts as compiling. A test that expects it says so, with `pytest.warns` or a filter."""
     config.addinivalue_line("filterwarnings", "error::thunder_amp.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers in each run, whichever tests came before it."""
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_regions():
+    """No test finds the regions that an earlier run has stored, and that it expects to see compiled."""
+    from thunder_amp._fusion import store
+
+    run = uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "own_code", lambda: run)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -79,6 +79,11 @@ class Program:
         return any(code.startswith("x") for code in self.arguments)
 
     @property
+    def has_product(self):
+        """Eager's gradient of `prod` divides if it sees no zero. A trace multiplies the other elements."""
+        return ".prod(" in self.source
+
+    @property
     def source(self):
         parameters = "".join(f"x{index}, " for index in range(len(self.arguments)))
         body = [*self.lines, f"return [{', '.join(self.results)}]"]
@@ -109,7 +114,9 @@ class Program:
             tensors = [*results, *arguments]
             sharing = [[torch._C._is_alias_of(x, y) for y in (*tensors, *weights)] for x in tensors]
             roots = [x for x, flag in zip(tensors, self.with_gradient, strict=False) if flag and x.requires_grad]
+            # Gradients that reach an input or a result from outside too are added up in another order.
             chained = _feed_each_other(roots)
+            returns_input = any(torch._C._is_alias_of(x, y) for x in roots for y in (*arguments, *weights))
             for x, row in zip(results, sharing, strict=False):
                 if self.caller_writes and sum(row) == 1:
                     x.mul_(2)
@@ -121,10 +128,7 @@ class Program:
                     "containers": copy.deepcopy([scope["memo"], scope["log"]]),
                     "sharing": sharing,
                     "grads": gradients(roots, *leaves, *weights) if roots else None,
-                    # Gradients that reach an input or a result from outside too are added up in another order.
-                    "same order": not self.has_aliases
-                    and not chained
-                    and not any(torch._C._is_alias_of(x, y) for x in roots for y in (*arguments, *weights)),
+                    "same order": not (self.has_aliases or self.has_product or chained or returns_input),
                     "next random number": torch.rand(()),
                 }
             )

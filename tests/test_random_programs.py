@@ -12,8 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 
 import thunder_amp
 from tests.backends import GraphBackend
@@ -24,6 +22,7 @@ from tests.roundings import assert_each_element_is_near
 pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
 
 LONG_RUN = int(os.environ.get("THUNDER_AMP_PROGRAMS", "0"))
+SIZES = [(3,), (3, 5, 6), (4,), (4, 4), (5,), (4, 7, 2, 9)]
 
 
 def check(program, executor, tolerance=EXACT):
@@ -38,20 +37,19 @@ def check(program, executor, tolerance=EXACT):
         assert_same(ours, eagers, tolerance)
 
 
-def programs(count, share=1.0, lengths=(3, 16)):
-    def decorate(test):
-        sizes = st.sampled_from([(3,), (3, 5, 6), (4,), (4, 4), (5,), (4, 7, 2, 9)])
-        strategy = st.builds(generate, st.builds(random.Random, st.integers(0, 2**32)), st.integers(*lengths), sizes)
-        return settings(
-            max_examples=max(count, int(LONG_RUN * share)),
-            derandomize=not LONG_RUN,
-            database=None,
-            deadline=None,
-            phases=[Phase.generate],  # a smaller seed makes no smaller program
-            suppress_health_check=list(HealthCheck),
-        )(given(program=strategy)(test))
+def programs(kind, count, share=1.0, lengths=(3, 16)):
+    """The same ones in each run, unless it is a long run."""
+    rng = random.Random(None if LONG_RUN else kind)
+    for _ in range(max(count, int(LONG_RUN * share))):
+        yield generate(rng, rng.randint(*lengths), rng.choice(SIZES))
 
-    return decorate
+
+def check_each(programs, check_one):
+    for program in programs:
+        try:
+            check_one(program)
+        except Exception as error:
+            raise AssertionError(repr(program)) from error
 
 
 def check_unfused_and_partitioned(program):
@@ -59,21 +57,19 @@ def check_unfused_and_partitioned(program):
     check(program, GraphBackend.name)
 
 
-@programs(40)
-def test_unfused_and_partitioned(program):
-    check_unfused_and_partitioned(program)
+def test_unfused_and_partitioned():
+    check_each(programs("unfused", 40), check_unfused_and_partitioned)
 
 
-@programs(20)
-def test_with_every_tensor_in_the_pool_of_buffers(program):
+def test_with_every_tensor_in_the_pool_of_buffers():
     with mock.patch("thunder_amp._buffers.LEAST_BYTES", 1), mock.patch("thunder_amp._buffers.pool.LEAST_BYTES", 1):
-        check(program, GraphBackend.name)
+        check_each(programs("pooled", 20), functools.partial(check, executor=GraphBackend.name))
 
 
 @pytest.mark.slow
-@programs(16, share=0.1, lengths=(8, 12))
-def test_fused(program):
-    check(program, "inductor", ROUNDED)
+def test_fused():
+    fused = functools.partial(check, executor="inductor", tolerance=ROUNDED)
+    check_each(programs("fused", 16, share=0.1, lengths=(8, 12)), fused)
 
 
 def _written(lines, results, argument="leaves[0] * 1", **more):

@@ -2,7 +2,7 @@
 
 from thunder.core import prims
 
-from thunder_amp._ir import Number, Op, Value, leaves
+from thunder_amp._ir import Number, Op, Storages, Value, leaves
 from thunder_amp._transforms.passes import Pair
 
 
@@ -57,6 +57,22 @@ def _writes(trace):
     return [op.mutates for op in ops if op.mutates and "out" not in op.kwargs]
 
 
+def _writes_to_inputs(forward):
+    """Those that the caller can see, which no pass may drop or move."""
+    ops = [op for call in forward.ops for op in (call.subsymbols if call.target is None else [call])]
+    storages = Storages(forward.derive("", ops))
+    return [op.target for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
+
+
+def _verify_pair(given, result):
+    forward, backward = result
+    require(_writes_to_inputs(forward) == _writes_to_inputs(given.forward), forward.end, "the writes have changed")
+    if backward is not None:
+        for saved, taken in zip(forward.results[1], backward.args, strict=False):
+            is_alike = not isinstance(saved, Value) or _described(saved)[:3] == _described(taken)[:3]
+            require(is_alike, forward.end, f"{saved.name} is saved, and taken as something else")
+
+
 def checked(step):
     """A pass that also verifies what it gives."""
 
@@ -67,11 +83,9 @@ def checked(step):
         try:
             for trace in filter(None, result) if isinstance(result, Pair) else [result]:
                 verify(trace)
-            if isinstance(result, Pair) and result.backward is not None:
-                for saved, taken in zip(result.forward.results[1], result.backward.args, strict=False):
-                    is_alike = not isinstance(saved, Value) or _described(saved)[:3] == _described(taken)[:3]
-                    require(is_alike, result.forward.end, f"{saved.name} is saved, and taken as something else")
-            elif not isinstance(result, Pair):
+            if isinstance(result, Pair):
+                _verify_pair(given, result)
+            else:
                 require(_writes(result) == _writes(given), result.end, "the writes have changed or moved")
         except BrokenTrace as error:
             raise BrokenTrace(f"after {step.__name__}, {error}") from None

@@ -1,14 +1,12 @@
 from collections.abc import Iterator
 
 import pytest
-import torch
 
 from thunder_amp._cache import clear_cache, set_cache_limit
 
 
 @pytest.fixture(autouse=True)
 def empty_cache() -> Iterator[None]:
-    torch.manual_seed(0)
     clear_cache()
     yield
     set_cache_limit(None)

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import thunder_amp
-from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions, unfused
+from tests.helpers import ROUNDED, assert_like_eager, casts, count_warnings, gradients, regions, unfused
 from thunder_amp._torch import inductor
 from thunder_amp.executors.inductor import Inductor
 
@@ -67,7 +67,7 @@ def test_layers_share_their_kernels(monkeypatch):
     compiled, stock = [], Inductor.compile
     monkeypatch.setattr(Inductor, "compile", lambda *args: compiled.append(1) or stock(*args))
     fn = thunder_amp.jit(nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(7, 7), nn.Tanh(), nn.SiLU()))))
-    with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):  # or an earlier run has left it
+    with torch.no_grad():
         fn(torch.randn(3, 7))
     assert (len(regions(thunder.last_traces(fn)[-1])), len(compiled)) == (6, 1)
 
@@ -98,7 +98,7 @@ def test_a_region_that_does_not_compile_runs_unfused_with_one_warning(monkeypatc
     fn, x = thunder_amp.jit(lambda x: x.cos().sinh().cosh()), torch.randn(11)
     with pytest.warns(UserWarning, match=r"Inductor0 \(cos, sinh, cosh.*no such luck") as caught:
         assert all(torch.equal(fn(x), x.cos().sinh().cosh()) for _ in range(2))
-    assert len([warning for warning in caught if "unfused" in str(warning.message)]) == 1
+    assert count_warnings(caught, "unfused") == 1
 
 
 WITHOUT_COMPILER = """

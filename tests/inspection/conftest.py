@@ -27,8 +27,3 @@ def _dynamo(fn, **options):
 def jit(request):
     """Each way to compile."""
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)

@@ -289,11 +289,13 @@ CASES = {
 
 def main(folder, rank):
     warnings.filterwarnings("ignore", ".* are now compiled in place")
+    warnings.simplefilter("error", thunder_amp.FallbackWarning)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
     outcomes = {}
     for name, case in CASES.items():
+        torch.manual_seed(0)
         try:
             case()
             outcomes[name] = "passed"

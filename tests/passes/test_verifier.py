@@ -49,6 +49,14 @@ def test_writes_that_change_places(build):
         checked(lambda trace, context: trace.derive("", trace.ops[::-1]))(trace_of(build, [x, y], ()), CONTEXT)
 
 
+def test_a_write_to_an_input_that_a_pass_of_both_traces_drops(build):
+    x = build.value([2], torch.float32)
+    build.call(aten.zero_.default, (x,), None, mutates=(x.name,))
+    pair = Pair(trace_of(build, [x], ((), ())), None)
+    with pytest.raises(BrokenTrace, match="writes have changed"):
+        checked(lambda pair, context: Pair(pair.forward.derive("", []), None))(pair, CONTEXT)
+
+
 def test_simplify_drops_views_that_undo_each_other_and_dead_code(build):
     x = build.value([2, 3], torch.float32)
     build.pointwise(aten.cos.default, x)

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
-from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients, unfused
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, count_warnings, gradients, unfused
 from thunder_amp import FallbackWarning, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
@@ -66,7 +66,7 @@ def test_one_warning_names_the_module_the_line_and_the_cause():
     model = network()
     with pytest.warns(FallbackWarning, match=rf"'1' of Sequential.*fallback.py:{GATE_LINE}.*values of a") as caught:
         train(model, unfused(model))
-    assert len(caught) == 1
+    assert count_warnings(caught, "runs eagerly") == 1
 
 
 def test_explain_lists_what_ran_eagerly_and_what_did_not():

@@ -100,7 +100,8 @@ def test_reads(name):
         compiled, value = jit(fn), make()
         before = compiled(value)
         change(value)
-        return before, compiled(value)
+        assert (after := compiled(value)) != before
+        return before, after
 
     assert_like_eager(scenario)
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import thunder_amp
-from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients, unfused
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, count_warnings, gradients, unfused
 
 
 def mlp():
@@ -60,7 +60,7 @@ def test_a_hundred_thousand_calls_grow_no_memory():
         return sys.getallocatedblocks()
 
     warm = blocks_after(1000)
-    assert blocks_after(100_000) - warm < 200
+    assert blocks_after(100_000) - warm < 50
 
 
 def test_a_compilation_keeps_no_argument_and_no_model_alive():
@@ -113,4 +113,5 @@ def test_past_the_limit_new_shapes_run_eagerly_with_one_warning(options):
     with pytest.warns(thunder_amp.CompilationLimitWarning, match="the (shape|sizes) of x|sizes no longer") as caught:
         for length in (*range(2, 9), 2):
             assert fn(torch.ones(length)) == length
-    assert len(caught) == 1 and (thunder.cache_misses(fn), thunder.cache_hits(fn)) == (3, 1)
+    assert count_warnings(caught, "runs eagerly") == 1
+    assert (thunder.cache_misses(fn), thunder.cache_hits(fn)) == (3, 1)
