@@ -1,9 +1,9 @@
 """Capture: run a function once on fake tensors, and get its traces, its guards and the code that ends a call."""
 
 from thunder_amp._capture.backward import Dependence, caused_by, flat, or_zeros
+from thunder_amp._capture.checks import Check, GuardStep, guard_lines, in_running_order
 from thunder_amp._capture.failure import Failure
 from thunder_amp._capture.graph import FxGraph
-from thunder_amp._capture.python.guards import Check, GuardStep
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import within
 from thunder_amp._capture.python.torch_api import ORIGINAL, traced_as, uncompiled
@@ -46,6 +46,8 @@ __all__ = [
     "caused_by",
     "flat",
     "get_random_state",
+    "guard_lines",
+    "in_running_order",
     "is_literal",
     "is_overridable",
     "or_zeros",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python.guards import GuardStep
+from thunder_amp._capture.checks import GuardStep
 from thunder_amp._errors import USE_DYNAMO, UnsupportedError
 from thunder_amp._ir import Site
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python.guards import Check
+from thunder_amp._capture.checks import GuardStep
 from thunder_amp._capture.script import Script
 from thunder_amp._capture.tensors.fakes import SizeHistory
 from thunder_amp._ir import Trace
@@ -44,11 +44,9 @@ class Capture:
     module_classes: dict[str, type]  # by path: the modules that were called, and all that they hold
     outermost_modules: list[str]
 
-    # Lines of Python. The guards see `fn`, `args` and `kwargs` and return `failed[i]` when `checks[i]` fails.
-    guards: list[str]
-    checks: list[Check]
-    input_code: list[str]
-    # The epilogue sees the guards' variables and `out`, fills the list `late`, and returns the function's result.
+    guards: list[GuardStep]
+    input_code: list[str]  # for each input of `forward`, over the guards' variables
+    # Lines of Python. The epilogue sees the guards' variables and `out`, fills the list `late`, and returns the result.
     epilogue: list[str]
     constants: dict[str, Any]
 

@@ -231,7 +231,7 @@ class _Session:
         self.builtins.plain.guard_settings()
         self.machine.questions.guard()
         generators = self._risks.generators_to_restore(captured.forward.ops)
-        return replace(captured, guards=self.guards.lines, generators=generators)
+        return replace(captured, guards=self.guards.steps, generators=generators)
 
     def _call_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

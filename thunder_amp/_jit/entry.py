@@ -1,9 +1,7 @@
 """One compilation of a function, as one generated Python function: the guards, the computation, the epilogue."""
 
 import functools
-import inspect
 import linecache
-import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,15 +10,13 @@ import torch
 from thunder.core.trace import TraceCtx, TraceProvenance
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from thunder_amp._capture import Capture, Check, is_literal
+from thunder_amp._capture import Capture, Check, guard_lines
 from thunder_amp._errors import InputsError
 from thunder_amp._ir import Number, wrapped
+from thunder_amp._jit.changes import GONE, count_held, describe_change
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
 from thunder_amp._jit.program import Program
-
-_GONE = Check("something that the function read is gone")
-_CONDITION = re.compile(r" *if not (?P<code>.*): return failed\[(?P<index>\d+)\]")
 
 
 class _Code(TraceCtx):
@@ -61,12 +57,11 @@ class Entry:
         self, capture: Capture, options: Options, modes: tuple[Hashable, ...], grad_enabled: bool, cause: Check | None
     ) -> None:
         self.modes, self.cause = modes, cause
-        self._guards, self._checks, self._constants = capture.guards, capture.checks, capture.constants
+        self._guards, self._constants = capture.guards, capture.constants
         self.weights, self.interpreter_log = capture.weights, capture.interpreter_log
+        guards = guard_lines(capture.guards)
         inputs = "".join(f"{code}, " for code in capture.input_code)
-        self.prologue = _Code(
-            "Capture of the guards", "prologue(fn, args, kwargs)", [*capture.guards, f"return ({inputs})"]
-        )
+        self.prologue = _Code("Capture of the guards", "prologue(fn, args, kwargs)", [*guards, f"return ({inputs})"])
         self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
         pipeline = Pipeline(capture, options, self.prologue, self.epilogue)
         self.program = program = Program(capture, pipeline, options.background)
@@ -80,7 +75,7 @@ class Entry:
         lines = [
             "def call(fn, args, kwargs, stats):",
             "  try:",
-            *(f"    {line}" for line in capture.guards),
+            *(f"    {line}" for line in guards),
             "  except Exception:",
             "    return failed[-1]",
             "  if stats is None: return None",
@@ -98,7 +93,7 @@ class Entry:
         namespace = {
             **SYMPY_INTERP,
             **capture.constants,
-            "failed": [*capture.checks, _GONE],
+            "failed": [*(step.check for step in capture.guards if step.check), GONE],
             "entry": weakref.ref(self),
             "compute": run,
             "Check": Check,
@@ -112,49 +107,8 @@ class Entry:
         weakref.finalize(self, linecache.cache.pop, filename, None)
 
     def progress(self, failed: Check) -> int:
-        """How many of the guards are known to have held before it."""
-        conditions = filter(None, map(_CONDITION.fullmatch, self._guards))
-        return next((count for count, x in enumerate(conditions) if self._checks[int(x["index"])] is failed), 0)
+        return count_held(self._guards, failed)
 
     def describe(self, failed: Check, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """What has changed, with the new value if there is one to show."""
-        if failed.now is None and failed is not _GONE:
-            return failed.text
         variables = {**SYMPY_INTERP, **self._constants, "fn": fn, "args": args, "kwargs": kwargs}
-        assignments: list[str] = []
-        for line in self._guards:
-            if (found := _CONDITION.fullmatch(line)) is None:
-                assignments += [] if line.startswith(("if ", " ")) else [line]
-                continue
-            check = self._checks[int(found["index"])]
-            if check is failed or failed is _GONE:
-                try:
-                    exec("\n".join([*assignments, found["code"]]), variables)
-                except Exception:
-                    return f"{check.text}: it is gone"
-                assignments.clear()
-            if check is failed:
-                return _with_new_value(failed, eval(str(failed.now), variables))
-        return failed.text
-
-
-def _with_new_value(failed: Check, now: Any) -> str:
-    if failed.keys is not None:
-        changes = [f"{key} is new" for key in now if key not in failed.keys]
-        changes += [f"{key} is gone" for key in failed.keys if key not in now]
-        return f"{failed.text}: {', '.join(changes) or f'their order is no longer {failed.keys}, but {now}':.400}"
-    if str(failed.now).startswith("{"):  # the symbols in a condition
-        return f"{failed.text}: {', '.join(f'{name} is {value}' for name, value in now.items())}"
-    return f"{failed.text}, but {_shown(now)}"
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, type):
-        return f"a {value.__name__}"
-    if isinstance(value, (list, torch.Size)):
-        return f"[{', '.join(map(_shown, value[:32])):.200}]"
-    if isinstance(value, torch.device):
-        return str(value)
-    if inspect.isroutine(value) or inspect.ismodule(value):
-        return str(getattr(value, "__name__", "another function"))
-    return f"{value!r:.60}" if is_literal(value) else _shown(type(value))
+        return describe_change(self._guards, failed, variables)

@@ -10,7 +10,7 @@ from thunder_amp._autograd import CompiledBackward
 from thunder_amp._cache import is_out_of_memory, release_memory
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._errors import InputsError
-from thunder_amp._fusion import compile_together
+from thunder_amp._fusion import after_compiling, compile_together
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
 from thunder_amp._torch.autograd import set_grad_mode
@@ -35,9 +35,8 @@ def _without_history(output: Any, kind: OutputKind) -> Any:
 
 class Program:
     def __init__(self, capture: Capture, pipeline: Pipeline, background: bool) -> None:
-        self._pipeline, self._background = pipeline, background
-        self._forward = pipeline.forward.to_function()
-        self._is_new = True
+        self._pipeline = pipeline
+        self._forward = after_compiling(pipeline.forward.targets, background, pipeline.forward.to_function())
         self._cloned = capture.cloned_inputs
         # A retry must not repeat a write.
         self._may_retry = bool(pipeline.cache_lookups) and not pipeline.writes_inputs
@@ -61,9 +60,6 @@ class Program:
 
     def compute(self, *inputs: Any) -> Any:
         """The forward trace's results. Grad mode must be off."""
-        if self._is_new:
-            compile_together(self._pipeline.forward.targets, self._background)
-            self._is_new = False
         if self._cloned:
             inputs = self._clone(inputs)
         with no_autocast():

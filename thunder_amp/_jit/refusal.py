@@ -45,8 +45,8 @@ class Refusal:
         self._steps: list[GuardStep] = failure.guards
         if earlier is not None:
             shared = set(earlier._steps)
-            self._steps = [step for step in self._steps if not step.is_condition or step in shared]
-        lines = [f"if not ({step.code}): return False" if step.is_condition else step.code for step in self._steps]
+            self._steps = [step for step in self._steps if step.check is None or step in shared]
+        lines = [f"if not ({step.code}): return False" if step.check else step.code for step in self._steps]
         namespace = {**SYMPY_INTERP, **failure.constants}
         exec("\n  ".join(["def fits(fn, args, kwargs):", *lines, "return True"]), namespace)
         self._fits = namespace.pop("fits")

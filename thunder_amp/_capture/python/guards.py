@@ -3,11 +3,10 @@
 import ast
 import enum
 import functools
-import itertools
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
@@ -17,10 +16,11 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from thunder_amp._capture.checks import Check, GuardStep
 from thunder_amp._capture.python.arrays import Arrays, holds_objects, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
 from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGLETONS, is_literal, same
@@ -55,26 +55,6 @@ class Source:
     attributes: bool = False  # it is a __dict__ or the like, so its keys read as attributes
 
 
-@dataclass(frozen=True)
-class Check:
-    """What it means when a guard fails."""
-
-    text: str
-    about_shape: bool = False
-    now: str | None = None  # code, over the guards' variables, for what is there instead
-    error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
-    about_float: bool = False  # one that could be a symbol
-    keys: Sequence[str] | None = None  # if `now` gives a list of names, those that there were
-
-
-class GuardStep(NamedTuple):
-    """An assignment to one of the guards' variables, or a condition."""
-
-    code: str
-    is_condition: bool
-    parameter: str | None = None  # the variable, if the condition is on the dtype, the layout or the like of one
-
-
 class Guards:
     def __init__(self, symbolize: Callable[[str, Any], Any], guard_state: Callable[[Source], None]) -> None:
         """`guard_state` guards an instance that native code looks into."""
@@ -82,7 +62,6 @@ class Guards:
         self.originals: dict[int, torch.Tensor] = {}  # the tensors from outside, by the ids of their fakes
         self.callbacks: dict[Any, Any] = {}  # what native code got in place of a callable, and that callable
         self.steps: list[GuardStep] = []
-        self.checks: list[Check] = []
         self.constants: dict[str, Any] = {"same": same, "same_array": same_array, "parameters": Likeness()}
         self._guard_state = guard_state
         self._symbolize = symbolize
@@ -106,8 +85,7 @@ class Guards:
         """`details` are further fields of the Check."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.steps.append(GuardStep(condition, True, parameter))
-            self.checks.append(Check(text, **details))
+            self.steps.append(GuardStep(condition, Check(text, **details), parameter))
 
     def _require_same(self, code: str, value: Any, path: str) -> None:
         old = getattr(value, "__name__", None) if issubclass(type(value), _NAMED) else None
@@ -115,21 +93,7 @@ class Guards:
         self.require(f"{code} is {self.constant(value)}", text, now=old and code)
 
     def _assign(self, variable: str, code: str) -> None:
-        self.steps.append(GuardStep(f"{variable} = {code}", False))
-
-    @property
-    def lines(self) -> list[str]:
-        """The conditions on parameters come last, and are skipped while one quick test shows that nothing changed."""
-        numbers = itertools.count()
-        lines: list[str] = []
-        on_parameters: list[str] = []
-        for code, is_condition, parameter in self.steps:
-            line = f"if not ({code}): return failed[{next(numbers)}]" if is_condition else code
-            (on_parameters if parameter else lines).append(line)
-        if variables := ", ".join(dict.fromkeys(step.parameter for step in self.steps if step.parameter)):
-            lines.append(f"if not parameters.are_alike({variables}):")
-            lines += [f"  {line}" for line in (*on_parameters, f"parameters.remember({variables})")]
-        return lines
+        self.steps.append(GuardStep(f"{variable} = {code}"))
 
     def source(self, value: Any) -> Source | None:
         return self._sources.get(id(value))

@@ -1,0 +1,48 @@
+"""A compilation's guards as data, and the lines of Python that run them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Check:
+    """What it means when a guard fails."""
+
+    text: str
+    about_shape: bool = False
+    now: str | None = None  # code, over the guards' variables, for what is there instead
+    error: Exception | None = None  # the guards held, but the computation failed before it had changed anything
+    about_float: bool = False  # one that could be a symbol
+    keys: Sequence[str] | None = None  # if `now` gives a list of names, those that there were
+
+
+@dataclass(frozen=True)
+class GuardStep:
+    """A condition if it has a `check`; else an assignment to one of the guards' variables."""
+
+    code: str
+    check: Check | None = field(default=None, compare=False)
+    parameter: str | None = None  # the variable, if the condition is on the dtype, the layout or the like of one
+
+
+def in_running_order(steps: Sequence[GuardStep]) -> list[GuardStep]:
+    """The conditions on parameters come last."""
+    return sorted(steps, key=lambda step: step.parameter is not None)
+
+
+def guard_lines(steps: Sequence[GuardStep]) -> list[str]:
+    """They see `fn`, `args` and `kwargs`, and return `failed[i]` when the i-th condition of `steps` fails.
+
+    The conditions on parameters are skipped while one quick test shows that nothing changed.
+    """
+    numbers = itertools.count()
+    lines: list[str] = []
+    on_parameters: list[str] = []
+    for step in steps:
+        line = f"if not ({step.code}): return failed[{next(numbers)}]" if step.check else step.code
+        (on_parameters if step.parameter else lines).append(line)
+    if variables := ", ".join(dict.fromkeys(step.parameter for step in steps if step.parameter)):
+        lines.append(f"if not parameters.are_alike({variables}):")
+        lines += [f"  {line}" for line in (*on_parameters, f"parameters.remember({variables})")]
+    return lines
