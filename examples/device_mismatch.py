@@ -1,4 +1,10 @@
-"""Autocast for one device type leaves the tensors of another alone."""
+"""Autocast for one device type leaves the tensors of another alone.
+
+It prints:
+
+    CUDA autocast:           eager torch.float32, thunder_amp torch.float32 with 0 casts
+    CUDA and CPU autocast:   eager torch.bfloat16, thunder_amp torch.bfloat16 with 2 casts
+"""
 
 import thunder
 import torch
@@ -6,7 +12,7 @@ import torch.nn.functional as F
 
 import thunder_amp
 
-linear = thunder_amp.jit(F.linear, executors=["torch"])
+linear = thunder_amp.jit(F.linear)
 x, weight = torch.randn(2, 4), torch.randn(3, 4)  # on the CPU
 
 

@@ -1,6 +1,16 @@
 """Where did the NaN come from? Flan-T5 was trained in bfloat16, and its encoder overflows float16.
 
 python examples/find_overflow_t5.py [ranges.png]
+
+It prints:
+
+    NaN in eager's output: True
+    Overflow: linear in encoder.block.6.layer.1.DenseReluDense.wo makes -inf in fp16. In float32 it does not.
+      line:      .../transformers/models/t5/modeling_t5.py:123
+      operator:  aten.mm.default
+      values:    largest input 2828, largest result in float32 68432, largest fp16 65504
+    This policy ends it (tried eagerly and compiled):
+      thunder_amp.Policy({'encoder.block.*.layer.1.DenseReluDense.wo': torch.float32})
 """
 
 import sys

@@ -1,4 +1,10 @@
-"""Keep just this in float32: one key of a Policy lets Flan-T5's encoder run under float16 autocast."""
+"""Keep just this in float32: one key of a Policy lets Flan-T5's encoder run under float16 autocast.
+
+It prints:
+
+    eager            relative error against float32: nan
+    with the policy  relative error against float32: 7.8e-04
+"""
 
 import sys
 
@@ -12,7 +18,7 @@ model = T5EncoderModel.from_pretrained(MODEL)
 batch = AutoTokenizer.from_pretrained(MODEL)("translate English to German: How old are you?", return_tensors="pt")
 
 policy = thunder_amp.Policy({"*.DenseReluDense.wo": torch.float32})
-compiled = thunder_amp.jit(model, policy=policy, executors=["torch"])
+compiled = thunder_amp.jit(model, policy=policy)
 
 with torch.no_grad():
     exact = model(**batch).last_hidden_state

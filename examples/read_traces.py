@@ -1,4 +1,17 @@
-"""Reading `last_traces`: one trace for each step from the captured calls to the code that runs."""
+"""Reading `last_traces`: one trace for each step from the captured calls to the code that runs.
+
+It prints:
+
+    0 # Constructed by Capture
+    1 # Constructed by Autocast (cpu torch.bfloat16; cache on)
+    2 # Constructed by Lowering to ATen ops
+    3 # Constructed by Weight cache
+    4 # Constructed by Recomputation in the backward
+    5 # Constructed by Fusion (Inductor)
+    6 # Constructed by Delete Last Used
+    ...
+    === The forward as it runs: ...
+"""
 
 import thunder
 import torch
