@@ -141,7 +141,7 @@ def test_gradients_return_to_float32_in_bounded_buckets(bucket_weights, sizes, m
             grads = gradients(fn(randn(4, 32, dtype=torch.bfloat16)), *model.parameters())
         if fn is not model:
             ops = thunder.last_backward_traces(fn)[-1].bound_symbols
-            assert [len(op.subsymbols) for op in ops if op.sym.name == "batched_cast"] == sizes
+            assert [len(op.subsymbols) for op in ops if op.sym.name.startswith("batched_cast")] == sizes
         return grads
 
     assert_like_eager(scenario, thunder_amp.jit)

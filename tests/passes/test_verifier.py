@@ -91,4 +91,4 @@ def test_casts_of_cuda_gradients_share_a_launch():
     wide = [build.cast(x, torch.float32) for x in narrow]
     trace = trace_of(build, narrow, (*wide[:2], build.pointwise(aten.sin.default, wide[2])))
     batched = checked(batch_casts)(trace, CONTEXT)
-    assert [op.sym.name for op in batched.ops] == ["batched_cast", "convert_element_type", "sin"]
+    assert [op.sym.name for op in batched.ops] == ["batched_cast0", "convert_element_type", "sin"]

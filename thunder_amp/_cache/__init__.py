@@ -6,19 +6,19 @@ Depends on torch and the kept buffers alone. It hands out detached copies; gradi
 from thunder_amp._torch.storage import is_out_of_memory
 
 from .cached_casts import CachedCasts
-from .casting import cast_together
+from .casting import Caster
 from .control import CacheInfo, cache_info, clear_cache, release_memory, set_cache_limit
 from .request import Layout, Lifetime, Pooled, Request
 
 __all__ = [
     "CacheInfo",
     "CachedCasts",
+    "Caster",
     "Layout",
     "Lifetime",
     "Pooled",
     "Request",
     "cache_info",
-    "cast_together",
     "clear_cache",
     "is_out_of_memory",
     "release_memory",

@@ -1,23 +1,27 @@
 """The hot path: what a compiled trace calls for its weights' copies."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any, cast, get_args
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from thunder_amp._torch.tensors import write_count
 
-from .casting import cast_together
 from .changing import Changing, step_count
+from .recall import Recall
+from .records import Shortcut
 from .request import Lifetime, Pooled, Request
 from .store import STORE
 from .streams import is_capturing
 from .watch import is_marked
 
+_MOST_RECALLS = 1024
+_VERSION = 7  # its place in a shortcut
+
 
 class CachedCasts:
-    """The weight casts of one compiled trace. It holds no tensor: the copies belong to the store."""
+    """The weight casts of one compiled trace. The copies belong to the store, which can take them back at any time."""
 
     def __init__(self, requests: Sequence[Request], lifetime: Lifetime, pooled: Pooled = Pooled.NONE) -> None:
         if lifetime not in get_args(Lifetime):
@@ -26,6 +30,7 @@ class CachedCasts:
         self.lifetime, self.pooled = lifetime, pooled
         self._changing: Changing | None = None
         self._step_at_backward = 0
+        self._recalls: dict[tuple[int, ...], Recall] = {}  # by the weights' ids, as several layers may use one trace
         with STORE.lock:
             self._lookups = [STORE.shortcuts[r.dtype, r.layout, lifetime].get for r in self.requests]
 
@@ -36,65 +41,87 @@ class CachedCasts:
         """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
         if STORE.holds_cuda and is_capturing():
             return self._fetch(weights, range(len(weights)))
-
-        uncached: Collection[int] = ()
-        reused: Collection[int] = ()
-        if changing := self._changing:
-            if not changing.have_changed(weights):
-                self._changing, reused = None, changing.positions
-            elif changing.is_due_for_review():
-                self._changing = None
-            else:
-                uncached = changing.positions
-        copies: list[Any] = []
-        missing: list[int] = []
-        for weight, lookup in zip(weights, self._lookups):  # noqa: B905
-            if uncached and len(copies) in uncached:
-                copies.append(weight)
-                continue
+        if self._changing is not None:
+            return self._while_changing(self._changing, weights)
+        key = tuple(map(id, weights))
+        if (recall := self._recalls.get(key)) is not None and recall.copies is not None:
             try:
-                # The mark is read first. The store revokes shortcuts before it marks again, so whichever
-                # one is found afterwards belongs to this mark or a later one, and no lock is needed.
-                marked_now = is_marked(weight)
-                shortcut = lookup(id(weight))
-                if shortcut is not None:
-                    copy, marked, storage, offset, shape, strides, dtype, version, test = shortcut
-                    if (
-                        marked_now is marked
-                        and weight.untyped_storage() is storage()
-                        and weight.storage_offset() == offset
-                        and weight.shape == shape
-                        and weight.stride() == strides
-                        and weight.dtype is dtype
-                        and (version is None or write_count(weight) == version)
-                        and (test is None or test(weight))
-                    ):
-                        copies.append(copy)
-                        continue
+                # The marks are read first. The store revokes before it marks again, so whatever is found
+                # afterwards belongs to these marks or later ones, and no lock is needed.
+                if (recalled := recall.copies_for(weights, [*map(is_marked, weights)])) is not None:
+                    STORE.hits += len(recalled)
+                    return recalled
             except RuntimeError:  # a tensor with no storage, or no version counter any more
                 pass
-            missing.append(len(copies))
-            copies.append(None)
-
-        STORE.hits += len(copies) - len(missing) - len(uncached)
-        if missing:
-            # A stale copy must not stay alive here while its successor is made.
-            copy = shortcut = None  # type: ignore[assignment]
-            for position, tensor in zip(missing, self._fetch(weights, missing), strict=True):
-                copies[position] = tensor
-        if reused:
-            STORE.expect_reuse([weights[position] for position in reused])
-        if uncached:
-            self._cast_in_place(copies, uncached)
+        copies: list[Any] = list(weights)
+        if (shortcuts := self._look_up(weights, range(len(weights)), copies)) is not None:
+            self._remember(key, weights, shortcuts)
         return copies
 
-    def _cast_in_place(self, weights: list[Tensor], positions: Collection[int]) -> None:
-        STORE.misses += len(positions)
-        positions = [position for position in positions if not self.requests[position].may_be_uncast]
-        casts = [(weights[position], self.requests[position].dtype) for position in positions]
-        pooled = range(0 if self.pooled is Pooled.NONE else len(casts))
-        for position, copy in zip(positions, cast_together(casts, pooled), strict=True):
-            weights[position] = copy
+    def _look_up(self, weights: Sequence[Tensor], positions: Sequence[int], copies: list[Any]) -> list[Shortcut] | None:
+        """Fills in `copies` at these positions. Returns the shortcuts if every one of them had a valid one."""
+        found = [self._valid_shortcut(weights[position], position) for position in positions]
+        missing = []
+        for position, shortcut in zip(positions, found, strict=True):
+            if shortcut is None:
+                missing.append(position)
+            else:
+                copies[position] = shortcut[0]
+        STORE.hits += len(positions) - len(missing)
+        if not missing:
+            return cast(list[Shortcut], found)
+        for position, tensor in zip(missing, self._fetch(weights, missing), strict=True):
+            copies[position] = tensor
+        return None
+
+    def _valid_shortcut(self, weight: Tensor, position: int) -> Shortcut | None:
+        try:
+            marked_now = is_marked(weight)  # first, as above
+            if (shortcut := self._lookups[position](id(weight))) is None:
+                return None
+            _, marked, storage, offset, shape, strides, dtype, version, test = shortcut
+            is_valid = (
+                marked_now is marked
+                and weight.untyped_storage() is storage()
+                and weight.storage_offset() == offset
+                and weight.shape == shape
+                and weight.stride() == strides
+                and weight.dtype is dtype
+                and (version is None or write_count(weight) == version)
+                and (test is None or test(weight))
+            )
+        except RuntimeError:
+            return None
+        return shortcut if is_valid else None
+
+    def _remember(self, key: tuple[int, ...], weights: Sequence[Tensor], shortcuts: list[Shortcut]) -> None:
+        # A recall can take no weight twice, and none that lacks a version counter.
+        if not key or len(set(key)) < len(key) or any(shortcut[_VERSION] is None for shortcut in shortcuts):
+            return
+        with STORE.lock:
+            if all(lookup(x) is shortcut for lookup, x, shortcut in zip(self._lookups, key, shortcuts, strict=True)):
+                for outdated in list(self._recalls) if len(self._recalls) >= _MOST_RECALLS else [key]:
+                    if (old := self._recalls.pop(outdated, None)) is not None:
+                        old.copies = None
+                recall = self._recalls[key] = Recall(weights, shortcuts)
+                STORE.vouch_for(recall, weights)
+
+    def _while_changing(self, changing: Changing, weights: Sequence[Tensor]) -> list[Tensor]:
+        copies = list(weights)
+        have_changed = changing.have_changed(weights)
+        if not have_changed or changing.is_due_for_review():
+            self._changing = None
+            self._look_up(weights, range(len(weights)), copies)
+            if not have_changed:
+                STORE.expect_reuse([weights[position] for position in changing.positions])
+            return copies
+        if changing.others:
+            self._look_up(weights, changing.others, copies)
+        STORE.misses += len(changing.positions)
+        made = changing.caster(*[weights[position] for position in changing.to_cast])
+        for position, copy in zip(changing.to_cast, made, strict=True):
+            copies[position] = copy
+        return copies
 
     def _fetch(self, weights: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
         has_parameters = any(isinstance(weight, Parameter) for weight in weights)
@@ -107,7 +134,7 @@ class CachedCasts:
         if self._changing is None:
             before, self._step_at_backward = self._step_at_backward, step_count()
             if (used_once := STORE.before_backward(weights)) and before != self._step_at_backward:
-                self._changing = Changing(used_once)
+                self._changing = Changing(used_once, self.requests, self.pooled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedCasts, (self.requests, self.lifetime, self.pooled)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .contents import Unchanged
+from .recall import Recall
 from .request import Layout, Request
 
 Geometry = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
@@ -51,6 +52,7 @@ class WeightEntry:
 
     copies: dict[Form, Copy] = field(default_factory=dict)
     shortcuts: set[tuple[object, int]] = field(default_factory=set)  # (table's key, weight's id)
+    recalls: list[Recall] = field(default_factory=list)  # of the look-ups that it is a part of
     plain_dtypes: set[torch.dtype] = field(default_factory=set)  # asked for without a layout
 
     # Evidence about the value that the copies were made from. Tensors that are the same weight can count

@@ -14,6 +14,7 @@ from thunder_amp._torch.storage import holders_of
 from . import blind_spots, contents, mapped, optimizers, region, streams, threads, watch
 from .casting import cast_together, ordinary_tensors
 from .lock import DeferringLock
+from .recall import Recall
 from .records import Copy, Form, Geometry, Record, Shortcuts, WeightEntry, geometry_of
 from .request import Lifetime, Pooled, Request
 
@@ -28,7 +29,7 @@ _UNUSUAL = "it is not an ordinary dense tensor on the CPU or CUDA"
 
 
 class Store:
-    """Everything here runs under the lock. Only `shortcuts` is read without it, by `CachedCasts`."""
+    """Everything here runs under the lock. Only shortcuts and recalls are read without it, by `CachedCasts`."""
 
     def __init__(self) -> None:
         self.lock = DeferringLock()
@@ -249,6 +250,14 @@ class Store:
         )
         return copy.tensor
 
+    def vouch_for(self, recall: Recall, weights: Sequence[Tensor]) -> None:
+        """Have it revoked with any of these weights' shortcuts."""
+        for entry in map(self._entry_of, weights):
+            if entry is None:
+                recall.copies = None
+            else:
+                entry.recalls = [*(other for other in entry.recalls if other.copies is not None), recall]
+
     def _has_room(self, nbytes: int) -> bool:
         # A model uses its weights in a cycle, so evicting the oldest would evict each just before its turn.
         return nbytes <= BUDGET.room
@@ -311,6 +320,8 @@ class Store:
         return record is not None and any(entry.versions for entry in record.entries.values())
 
     def _revoke_shortcuts(self, entry: WeightEntry) -> None:
+        while entry.recalls:
+            entry.recalls.pop().copies = None
         while entry.shortcuts:
             table, key = entry.shortcuts.pop()
             self.shortcuts[table].pop(key, None)

@@ -1,5 +1,7 @@
 """CUDA streams and graph capture."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -25,5 +27,10 @@ def adopt(copy: Copy) -> Unchanged:
         stream.wait_stream(copy.streams[0])
         copy.tensor.record_stream(stream)
         copy.streams.append(stream)
-    current, device, raw = raw_stream_getter(), stream.device_index, stream.cuda_stream
+    return _is_current(stream.device_index, stream.cuda_stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_current(device: int, raw: int) -> Unchanged:
+    current = raw_stream_getter()
     return lambda _: current(device) == raw

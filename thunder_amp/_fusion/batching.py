@@ -1,19 +1,11 @@
 """Casts that have no kernel to join share a launch: above all, the weights' gradients on their way to float32."""
 
-from collections.abc import Sequence
-
-import torch
-
-from thunder_amp._cache import cast_together
+from thunder_amp._cache import Caster
 from thunder_amp._ir import Op, Storages, Trace
 from thunder_amp._transforms import Context
 
 # A bucket's sources all live until its launch, so this is the most that batching adds to the memory in use.
 BUCKET_BYTES = 32 << 20
-
-
-def batched_cast(dtype: torch.dtype, *sources: torch.Tensor) -> Sequence[torch.Tensor]:
-    return cast_together([(source, dtype) for source in sources])
 
 
 def batch_casts(trace: Trace, context: Context) -> Trace:
@@ -42,11 +34,11 @@ def batch_casts(trace: Trace, context: Context) -> Trace:
     buckets = [bucket for bucket in buckets if len(bucket) > 1]
     if not buckets:
         return trace
-    batches = {bucket[-1]: _batch(bucket) for bucket in buckets}
+    batches = {bucket[-1]: _batch(bucket, trace.namer.numbered("batched_cast")) for bucket in buckets}
     waiting = {op for bucket in buckets for op in bucket[:-1]}
     return trace.derive("Batching of casts", [batches.get(op, op) for op in trace.ops if op not in waiting])
 
 
-def _batch(casts: list[Op]) -> Op:
-    args = [casts[0].output.meta.dtype, *(op.args[0] for op in casts)]
-    return Op.call(batched_cast, args, [op.output for op in casts], subsymbols=casts)
+def _batch(casts: list[Op], name: str) -> Op:
+    caster = Caster([op.output.meta.dtype for op in casts])
+    return Op.call(caster, [op.args[0] for op in casts], [op.output for op in casts], name=name, subsymbols=casts)

@@ -4,6 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+# Each of these needs CUDA to be initialized, and is several times quicker than its public form.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# It takes a shape, strides and a dtype.
+empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 def raw_stream_getter() -> Callable[[int], int]:
     """Gives the handle of a device's current stream, without making a `Stream`."""

@@ -1,5 +1,6 @@
 """Small questions about tensors' memory that torch's public interface does not answer."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,10 @@ address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: igno
 storage_at = torch._C._construct_storage_from_data_pointer
 lazy_clone = torch._lazy_clone
 copy_each = torch._foreach_copy_
+# Straight to the kernel, for new tensors that neither autograd nor a mode nor the weight cache needs to hear of.
+copy_each_on_cuda = functools.partial(
+    torch.ops.aten._foreach_copy_.default.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -1,0 +1,41 @@
+"""A whole look-up that hit, kept so that it can be checked again with no Python for each weight."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from thunder_amp._torch.plain import likeness_test
+from thunder_amp._torch.tensors import write_count
+
+_storage, _offset, _follow = Tensor.untyped_storage, Tensor.storage_offset, weakref.ref.__call__
+
+
+class Recall:
+    """It asks for all that the weights' shortcuts ask for, and is revoked with any of them."""
+
+    __slots__ = ("copies", "_marks", "_storages", "_offsets", "_versions", "_tests", "_are_alike")
+
+    def __init__(self, weights: Sequence[Tensor], shortcuts: Sequence[Any]) -> None:
+        copies, marks, storages, offsets, _, _, _, versions, tests = map(list, zip(*shortcuts, strict=True))
+        self.copies: tuple[Tensor, ...] | None = tuple(copies)  # None once it is revoked
+        self._marks, self._storages, self._offsets, self._versions = marks, storages, offsets, versions
+        # The weights of one CUDA stream share their test.
+        self._tests = list({test: position for position, test in enumerate(tests) if test is not None}.items())
+        self._are_alike = likeness_test(weights)
+
+    def copies_for(self, weights: Sequence[Tensor], marks: list[bool]) -> tuple[Tensor, ...] | None:
+        """`marks` must have been read before this call."""
+        if not (
+            marks == self._marks
+            and self._are_alike(*weights)
+            and [*map(_storage, weights)] == [*map(_follow, self._storages)]
+            and [*map(_offset, weights)] == self._offsets
+            and [*map(write_count, weights)] == self._versions
+        ):
+            return None
+        for test, position in self._tests:
+            if not test(weights[position]):
+                return None
+        return self.copies
