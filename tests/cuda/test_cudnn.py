@@ -10,12 +10,7 @@ import thunder_amp
 from tests.cuda.support import EXECUTORS, Block, needs_cuda, randn
 from tests.helpers import ROUNDED, assert_like_eager, gradients
 
-pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
-
-
-@pytest.fixture(autouse=True)
-def with_cudnn(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+pytestmark = [needs_cuda, pytest.mark.usefixtures("with_cudnn"), pytest.mark.filterwarnings("error:.*runs unfused")]
 
 
 def check(make_model, shapes, dtype, executor, operator, memory_format=torch.preserve_format):

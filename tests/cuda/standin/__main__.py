@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "libcuda.so.1")
         compiler = [os.environ.get("CC", "cc"), "-std=gnu11", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
-        subprocess.run([*compiler, *defines, *include_flags(), HERE / "runtime.c", "-o", library], check=True)
+        subprocess.run([*compiler, *defines, *include_flags(), *HERE.glob("*.c"), "-o", library], check=True)
         library.with_name("libcuda.so").symlink_to(library)
         environment = {
             **os.environ,

@@ -31,6 +31,10 @@ def _gelu(x: Tensor, **options: Any) -> Tensor:
     return aten.gelu(x.double(), **options).to(x.dtype)
 
 
+def _addmm_into(total: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype, *, out: Tensor, **factors: Any) -> Tensor:
+    return out.copy_(torch.addmm(total, a.to(out_dtype), b.to(out_dtype), **factors))
+
+
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     out, mean, rstd = aten.native_layer_norm(_wide(x), shape, _wide(weight), _wide(bias), eps)
     return out.to(x.dtype), mean, rstd  # CUDA keeps the statistics in float32
@@ -97,6 +101,41 @@ def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> tuple[Ten
     return grad_x.to(x.dtype), *others
 
 
+def _recur(x: Tensor, weights: Any, per_cell: int, states: Any, settings: Any) -> tuple[Tensor, ...]:
+    """The output and the last states, from the settings that cuDNN's forward and backward share."""
+    mode, hidden, projected, layers, batch_first, dropout, train, bidirectional, batch_sizes, _ = settings
+    if dropout and train:
+        raise NotImplementedError("The stand-in has no values for cuDNN's dropout.")
+    rnn = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]
+    has_biases, rows = per_cell - bool(projected) == 4, (1, 1, 4, 3)[mode] * hidden
+    shapes = [(rows, -1)] * 2 + [(rows,)] * 2 * has_biases + [(projected, -1)] * bool(projected)
+    weights = [w.view(shapes[index % per_cell]) for index, w in enumerate(weights)]  # autocast's come as columns
+    shared = states if rnn is torch.lstm else states[0], weights, has_biases, layers, 0.0, train, bidirectional
+    return rnn(x, torch.tensor(batch_sizes), *shared) if batch_sizes else rnn(x, *shared, batch_first)
+
+
+def _cudnn_rnn(x: Tensor, weights: Any, per_cell: int, flat: Any, hx: Tensor, cx: Any, *settings: Any) -> Any:
+    states = [state.double() for state in (hx, cx) if state is not None]
+    out, hy, *cy = (
+        y.to(x.dtype) for y in _recur(x.double(), [w.double() for w in weights], per_cell, states, settings)
+    )
+    return out, hy, cy[0] if cy else x.new_empty(0), torch.empty(0, dtype=torch.uint8), x.new_empty(0)
+
+
+def _cudnn_rnn_backward(x: Tensor, weights: Any, per_cell: int, flat: Any, hx: Tensor, cx: Any, *rest: Any) -> Any:
+    _, *cotangents = rest[:4]
+    *settings, _, _ = rest[4:]
+    if not settings[6]:
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        leaves = [t.double().detach().requires_grad_() for t in (x, hx, cx, *weights) if t is not None]
+        states = leaves[1 : -len(weights)]
+        results = _recur(leaves[0], leaves[-len(weights) :], per_cell, states, settings)
+        total = sum((y * grad).sum() for y, grad in zip(results, cotangents, strict=False) if grad is not None)
+        grads = [grad.to(x.dtype) for grad in torch.autograd.grad(total, leaves, materialize_grads=True)]
+    return grads[0], grads[1], None if cx is None else grads[2], grads[-len(weights) :]
+
+
 # What runs on the CPU in place of the operator itself.
 VARIANTS: dict[OpOverload, Callable[..., Any]] = {
     **{op: _softmax(op) for op in (aten._softmax.default, aten._log_softmax.default)},
@@ -105,9 +144,12 @@ VARIANTS: dict[OpOverload, Callable[..., Any]] = {
         for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
     },
     **{op: decomposition_table[op] for op in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)},
+    aten.addmm.dtype_out: _addmm_into,
     aten.gelu.default: _gelu,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten._cudnn_rnn.default: _cudnn_rnn,
+    aten._cudnn_rnn_backward.default: _cudnn_rnn_backward,
     aten.cudnn_convolution.default: _cudnn_convolution,
     aten.cudnn_convolution_transpose.default: _cudnn_transposed,
     aten.native_layer_norm.default: _layer_norm,

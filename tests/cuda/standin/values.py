@@ -19,11 +19,16 @@ from tests.cuda.standin.memory import on_device, on_host, write
 
 # These launch nothing, and work on the stand-in as they are.
 _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_local_scalar_dense"}
-_KEPT |= {"_efficientzerotensor", "_fused_sdp_choice", "_use_cudnn_ctc_loss"}
+_KEPT |= {"_efficientzerotensor", "_fused_sdp_choice", "_use_cudnn_ctc_loss", "_cudnn_rnn_flatten_weight"}
 # These have one kernel for all devices, which launches without going through the dispatcher again.
 _SHARED = {"copy_", "convolution", "_convolution", "convolution_backward"}
 
 _library: torch.library.Library | None = None
+
+
+def is_unwrapped(argument: torch.Argument, value: Any) -> bool:
+    """A number that torch had wrapped in a tensor arrives in Python as a number again."""
+    return str(argument.type) == "Tensor" and isinstance(value, Number)
 
 
 def _run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -50,8 +55,7 @@ def _run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     by_name = {argument.name: argument for argument in schema}
     cpu_args = [tree_map(functools.partial(to_cpu, a), value) for a, value in zip(schema, args, strict=False)]
     cpu_kwargs = {name: tree_map(functools.partial(to_cpu, by_name[name]), value) for name, value in kwargs.items()}
-    # A number that torch had wrapped in a tensor arrives unwrapped, and then fits another overload.
-    unwrapped = any(str(a.type) == "Tensor" and isinstance(x, Number) for a, x in zip(schema, args, strict=False))
+    unwrapped = any(map(is_unwrapped, schema, args))  # then another overload fits
     result = cuda_only.VARIANTS.get(op, op.overloadpacket if unwrapped else op)(*cpu_args, **cpu_kwargs)
     for host in resizable:
         out = originals[id(host)]
@@ -74,8 +78,9 @@ def _below_autocast(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _kernels() -> dict[OpOverload, Callable[..., Any]]:
-    kernels = {}
+def launching_operators() -> list[OpOverload]:
+    """Those that launch kernels themselves. All others call these."""
+    operators = []
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, overloaded = full_name.partition("::")
         name, _, overload = overloaded.partition(".")
@@ -84,7 +89,13 @@ def _kernels() -> dict[OpOverload, Callable[..., Any]]:
         if torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA") or overloaded in _SHARED:
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             if not op.is_view:
-                kernels[op] = functools.partial(_run_on_cpu, op)
+                operators.append(op)
+    return operators
+
+
+@functools.cache
+def _kernels() -> dict[OpOverload, Callable[..., Any]]:
+    kernels = {op: functools.partial(_run_on_cpu, op) for op in launching_operators()}
     return {op: _below_autocast(kernel) for op, kernel in (kernels | cuda_only.attention_kernels()).items()}
 
 
