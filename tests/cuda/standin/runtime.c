@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define DEVICE_NAME "Stand-in (no GPU)"
 #define DEVICE_MEMORY (80UL << 30)
@@ -110,11 +111,16 @@ ALIAS(cudaPeekAtLastError, succeed)
 
 // Memory
 
+// Pages that nothing writes take no memory, so models of real size fit. The page before a block holds its size.
+#define PAGE 4096
+
 static int allocate(void** pointer, size_t size) {
-  if (posix_memalign(pointer, 512, size)) return cudaErrorMemoryAllocation;
-  return memset(*pointer, 0, size), 0;
+  char* block = mmap(NULL, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (block == MAP_FAILED) return cudaErrorMemoryAllocation;
+  *(size_t*)block = PAGE + size;
+  ANSWER(pointer, block + PAGE);
 }
-static int release(void* pointer) { return free(pointer), 0; }
+static int release(char* pointer) { return pointer ? munmap(pointer - PAGE, *(size_t*)(pointer - PAGE)) : 0; }
 static int copy(void* to, const void* from, size_t size) { return memmove(to, from, size), 0; }
 static int fill(void* to, int byte, size_t size) { return memset(to, byte, size), 0; }
 static int give_memory(size_t* available, size_t* total) { return *available = *total = DEVICE_MEMORY, 0; }
@@ -142,6 +148,7 @@ ALIAS(cudaStreamGetCaptureInfo_v2, give_not_capturing)
 ALIAS(cudaStreamSynchronize, succeed)
 ALIAS(cudaStreamWaitEvent, succeed)
 ALIAS(cudaThreadExchangeStreamCaptureMode, succeed)
+ALIAS(cudaEventCreate, give_handle)
 ALIAS(cudaEventCreateWithFlags, give_handle)
 ALIAS(cudaEventRecord, succeed)
 ALIAS(cudaEventRecordWithFlags, succeed)
