@@ -41,12 +41,12 @@ def block_width(layer: Layer) -> int | None:
 class _Loop:
     """Calls `body` with each block of its arguments, and then with the block's width and the other sizes."""
 
-    body: Callable[..., Sequence[Tensor]]
+    body: Callable[..., Sequence[Any]]
     dims: Sequence[int | None]  # for each tensor argument, the dimension that runs over the classes
     classes: int
     width: int
 
-    def _run(self, args: Sequence[Any]) -> Iterator[tuple[int, int, Sequence[Tensor]]]:
+    def _run(self, args: Sequence[Any]) -> Iterator[tuple[int, int, Sequence[Any]]]:
         tensors, sizes = args[: len(self.dims)], args[len(self.dims) :]
         for start in range(0, self.classes, self.width):
             width = min(self.width, self.classes - start)
@@ -67,6 +67,8 @@ class StatisticsLoop(_Loop):
 
 @dataclass(eq=False)
 class GradientLoop(_Loop):
+    """For each result the body gives the block's part of it, or the two factors of that."""
+
     result_dims: Sequence[int | None] = ()  # as `dims`. A result that has none is summed over the classes.
 
     def __call__(self, *args: Any) -> list[Tensor]:
@@ -74,18 +76,40 @@ class GradientLoop(_Loop):
         for start, width, parts in self._run(args):
             totals = totals or list(map(self._whole, parts, self.result_dims))
             for total, part, dim in zip(totals, parts, self.result_dims, strict=True):
-                if dim is not None:
-                    total.narrow(dim, start, width).copy_(part)
+                if dim is None:
+                    _add(total, part, is_first=start == 0)
+                elif len(part) == 2:
+                    torch.mm(*part, out=total.narrow(dim, start, width))
                 else:
-                    total.add_(_like(part, part.shape, torch.float32).copy_(part))
-        return [_cast(total, part.dtype) for total, part in zip(totals, parts, strict=True)]
+                    total.narrow(dim, start, width).copy_(*part)
+            dtypes = [part[0].dtype for part in parts]
+            del parts, part  # before the next block is made
+        return list(map(_cast, totals, dtypes))
 
-    def _whole(self, part: Tensor, dim: int | None) -> Tensor:
+    def _whole(self, part: Sequence[Tensor], dim: int | None) -> Tensor:
+        shape = [part[0].shape[0], part[-1].shape[1]]
         if dim is None:
-            return _like(part, part.shape, torch.float32).zero_()
-        return _like(
-            part, [self.classes if index == dim else size for index, size in enumerate(part.shape)], part.dtype
-        )
+            return _like(part[0], shape, torch.float32)
+        shape[dim] = self.classes
+        return _like(part[0], shape, part[0].dtype)
+
+
+def _add(total: Tensor, part: Sequence[Tensor], is_first: bool) -> None:
+    if len(part) == 2 and _multiplies_into_float32(part[0]):
+        torch.addmm(total, part[0], part[1], total.dtype, beta=0 if is_first else 1, out=total)
+        return
+    summand = torch.mm(*part) if len(part) == 2 else part[0]
+    if is_first:
+        total.copy_(summand)
+    else:
+        total.add_(_cast(summand, total.dtype) if total.is_cpu else summand)
+
+
+def _multiplies_into_float32(factor: Tensor) -> bool:
+    """Whether cuBLAS can add the product of two such matrices to a float32 one, which spares two passes over that."""
+    if torch.version.hip or factor.itemsize != 2 or torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
+    return torch.cuda.get_device_capability(factor.device) >= (8, 0)
 
 
 def _like(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -122,7 +146,7 @@ class _Body:
         self._inner.append(self.build.like(replace(value.meta, shape=shape)))
         return self._inner[-1]
 
-    def loop(self, kind: Any, results: Sequence[Value], context: Context, **more: Any) -> tuple[Any, list[Any]]:
+    def loop(self, kind: Any, results: Sequence[Any], context: Context, **more: Any) -> tuple[Any, list[Any]]:
         """The loop, and the arguments to call it with."""
         symbols = {symbol for x in self._outer for number in x.meta.numbers for symbol in number.symbols}
         sizes = [Number(symbol, (symbol,)) for symbol in sorted(symbols)]
@@ -172,13 +196,16 @@ def gradients(
     return replacements
 
 
-def _consume(body: _Body, consumer: Consumer, gradient: Value) -> tuple[Value, int | None]:
-    """A consumer's result for one block, and its dimension that runs over the classes."""
+def _consume(body: _Body, consumer: Consumer, gradient: Value) -> tuple[tuple[Value, ...], int | None]:
+    """A consumer's result for one block, or its factors, and its dimension that runs over the classes."""
     build, (op, position, transposed) = body.build, consumer
     if op.target is not aten.mm.default:
-        return build.reduce(aten.sum.dim_IntList, gradient, 0), 1
+        return (build.reduce(aten.sum.dim_IntList, gradient, 0),), 1
     other = body.take(op.args[1 - position], position if consumer.sums_classes else None)
     ours = build.transposed(gradient) if transposed else gradient
     left, right = (other, ours) if position else (ours, other)
+    dim = None if consumer.sums_classes else position
+    if gradient.meta.device.type == "cuda":  # cuBLAS writes where the result belongs; the CPU's passes choose a kernel
+        return (left, right), dim
     result = build.value((left.meta.shape[0], right.meta.shape[1]), gradient.meta.dtype)
-    return build.call(aten.mm.default, (left, right), result), None if consumer.sums_classes else position
+    return (build.call(aten.mm.default, (left, right), result),), dim
