@@ -66,3 +66,25 @@ def test_the_logits_are_never_whole(executor, monkeypatch):
         before = torch.cuda.memory_allocated()
         launches.count(train)  # the stand-in's values would take memory too
     assert torch.cuda.max_memory_allocated() - before < 512 * 16 * CLASSES * 2 / 2
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_few_classes_with_ignored_rows(reduction, executor):
+    """The loss's backward shares a kernel with the softmax's, unless classes have weights."""
+
+    def scenario(jit):
+        def losses(a, b, target, weight):
+            return [F.cross_entropy(x, target, w, reduction=reduction) for x, w in ((a, None), (b, weight))]
+
+        fn, results = jit(losses, executors=[executor]), []
+        for target in ([3, -100, 0, 9], [-100] * 4):
+            logits = [randn(4, 10, requires_grad=True) for _ in range(2)]
+            values = fn(*logits, torch.tensor(target).cuda(), randn(10).abs())
+            results.append((values, gradients(values, *logits)))
+        if fn is not losses:
+            lines = [op.sym.name for op in thunder.last_backward_traces(fn)[-1].bound_symbols]
+            assert sum("nll_loss_backward" in line for line in lines) == 1
+        return results
+
+    assert_like_eager(scenario, thunder_amp.jit, ROUNDED)

@@ -6,7 +6,7 @@ import torch
 
 import thunder_amp
 from tests.cuda import launches
-from tests.cuda.support import EXECUTORS, MODELS, needs_cuda, needs_nvfuser, needs_triton, randn
+from tests.cuda.support import EXECUTORS, MODELS, needs_cuda, needs_nvfuser, randn
 from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions
 from thunder_amp._fusion import batching
 
@@ -83,20 +83,12 @@ def test_multihead_attention_with_masks(executor):
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
 
 
-@needs_nvfuser
+@pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("name", MODELS)
-def test_nvfuser_halves_eagers_kernels_in_no_more_memory(name):
-    (eager, eager_peak), (ours, our_peak) = step_costs(name, "nvfuser")
+def test_half_of_eagers_kernels_in_no_more_memory(name, executor):
+    (eager, eager_peak), (ours, our_peak) = step_costs(name, executor)
     assert ours.others <= eager.others // 2
     assert ours.gemms == eager.gemms > 0
-    assert our_peak <= eager_peak
-
-
-@needs_triton
-@pytest.mark.parametrize(("name", "launched"), [("mlp", 8), ("llama", 22)])
-def test_triton_launches_no_more_than_documented_in_no_more_memory(name, launched):
-    (eager, eager_peak), (ours, our_peak) = step_costs(name, "inductor")
-    assert ours.others <= launched < eager.others
     assert our_peak <= eager_peak
 
 

@@ -11,6 +11,7 @@ import torch
 
 from thunder_amp import _cpu
 from thunder_amp._fusion import Kernel, in_thread, is_store_empty
+from thunder_amp._ir import leaves
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.graphs import record_graph
@@ -23,6 +24,9 @@ _SETTINGS = {
     "size_asserts": False,  # regions check their inputs themselves
     "comprehensive_padding": False,
 }
+# Inductor gives a sum over the batch two kernels, to fill the GPU. Up to these sizes it needs only one: the tensor
+# lies in the L2 cache, and about 128 blocks go through it in 16 steps.
+_SMALL_TENSOR, _SHORT_SUM = 1 << 20, 1 << 10
 # Inductor gives these for choices that were ours, so the user can do nothing about them.
 _CUDA_WARNINGS = r"\s*(CUDA libdevice not found|CUDA_HOME not set|Online softmax is disabled)"
 
@@ -67,7 +71,8 @@ class Inductor:
                 table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
             if not expected[0].is_cpu:
-                with warnings.catch_warnings():
+                splits = {"split_reductions": False} if _has_only_small_sums(decomposed) else {}
+                with inductor.settings(splits), warnings.catch_warnings():
                     warnings.filterwarnings("ignore", _CUDA_WARNINGS)
                     boxed = inductor.compile_graph(decomposed, inputs, expected).current_callable
                 return lambda *args: boxed(list(args))
@@ -93,6 +98,18 @@ def _largest_bytes(graph: torch.fx.GraphModule) -> float:
     values = (node.meta.get("val") for node in graph.graph.nodes if node.op != "placeholder")
     sizes = [value.numel() * value.element_size() for value in values if isinstance(value, torch.Tensor)]
     return max((size if type(size) is int else math.inf for size in sizes), default=0)
+
+
+def _has_only_small_sums(graph: torch.fx.GraphModule) -> bool:
+    """Whether all its tensors are small, at sizes that do not vary, and no op shrinks one by much."""
+    for node in graph.graph.nodes:
+        sizes = [x.numel() for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+        if any(type(size) is not int or size > _SMALL_TENSOR for size in sizes):
+            return False
+        sources = [x.meta.get("val") for x in node.all_input_nodes]
+        if any(isinstance(x, torch.Tensor) and x.numel() > _SHORT_SUM * size for x in sources for size in sizes):
+            return False
+    return True
 
 
 def _with_dtypes(graph: torch.fx.GraphModule, expected: Sequence[torch.Tensor]) -> Any:

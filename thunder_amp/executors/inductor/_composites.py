@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp._torch.inductor import stored
+from thunder_amp.executors import _nll
 
 aten = torch.ops.aten
 
@@ -45,4 +46,5 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _product_as_sums,
     aten.native_batch_norm.default: _batch_norm,
     aten._safe_softmax.default: _safe_softmax,
+    aten.nll_loss_backward.default: _nll.backward,
 }

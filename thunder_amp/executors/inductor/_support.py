@@ -10,6 +10,7 @@ from thunder_amp._cpu import LEAST_WORK, has_native_products
 from thunder_amp._fusion import FUSIBLE, PRODUCTS
 from thunder_amp._ir import leaves
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp.executors import _nll
 from thunder_amp.executors.inductor._generated import generates
 
 aten = torch.ops.aten
@@ -83,6 +84,8 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return bool(args[0].is_cpu and args[0].is_floating_point())
     if op is aten._safe_softmax.default:
         return len(args) == 2 and not kwargs and args[0].dtype is torch.float32
+    if op is aten.nll_loss_backward.default:  # on CUDA torch takes two launches for it
+        return args[1].is_cuda and _nll.is_plain(args[1], args[3])
     if op.overloadpacket in FUSIBLE:
         return True
     return op.overloadpacket in POINTWISE and generates(op)

@@ -5,7 +5,6 @@ They compute a low-precision operator in float32 and round its result once, as e
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,10 @@ from torch import Tensor
 
 from thunder_amp._torch.decompositions import decomposition_table
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp.executors import _nll
 from thunder_amp.executors.nvfuser._prims import Unsupported
 
 aten, prims = torch.ops.aten, torch.ops.prims
-
-_NONE, _MEAN = 0, 1  # ATen's codes for the reductions of a loss
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -58,34 +56,19 @@ def _select_backward(grad: Tensor, shape: list[int], dim: int, index: int) -> Te
     return _slice_backward(grad.unsqueeze(dim), shape, dim, index, index + 1, 1)
 
 
-def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """A mask of each row's class. Unlike a gather or a scatter, it fuses with the softmax beside it."""
-    if weight is not None or x.ndim != 2:
+def _nll_loss(x: Tensor, target: Tensor, weight: Any, *settings: Any) -> tuple[Tensor, ...]:
+    _require_plain(x, weight)
+    return _nll.forward(x, target, weight, *settings)
+
+
+def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tensor:
+    _require_plain(x, weight)
+    return _nll.backward(grad, x, target, weight, *rest)
+
+
+def _require_plain(x: Tensor, weight: Tensor | None) -> None:
+    if not _nll.is_plain(x, weight):
         raise Unsupported("a loss with class weights, or without a batch")
-    column = target.unsqueeze(1)
-    return (torch.arange(x.shape[1], device=x.device) == column) & (column != ignore_index)
-
-
-def _nll_loss(
-    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
-) -> tuple[Tensor, ...]:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    losses = -torch.where(_classes(x, target, weight, ignore_index), wide, 0).sum(1)
-    counted = target != ignore_index
-    is_wrong = counted & ((target < 0) | (target >= x.shape[1]))
-    aten._assert_async.msg(is_wrong.to(wide.dtype).sum() == 0, "A target of the loss is out of bounds.")
-    losses = torch.where(is_wrong, math.nan, losses)  # tied to the loss, the check shares its kernel
-    if reduction == _NONE:
-        return losses.to(x.dtype), x.new_full((), 0)
-    count = counted.to(wide.dtype).sum()
-    return (losses.sum() / count if reduction == _MEAN else losses.sum()).to(x.dtype), count.to(x.dtype)
-
-
-def _nll_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, count: Tensor
-) -> Tensor:
-    grad = grad.unsqueeze(1) if reduction == _NONE else grad / count if reduction == _MEAN else grad
-    return torch.where(_classes(x, target, weight, ignore_index), -grad, 0)
 
 
 _OURS: dict[OpOverload, Callable[..., Any]] = {
