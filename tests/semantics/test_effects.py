@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import assert_like_eager, may_fall_back, unfused
+from tests.helpers import assert_like_eager, count_warnings, may_fall_back, unfused
 from thunder_amp import FallbackWarning
 
 X = torch.arange(1.0, 4.0)
@@ -86,9 +86,12 @@ def test_native_code_takes_new_items_from_an_iterator(take):
 def test_a_warnings_filter_is_set_by_each_call():
     fn = unfused(lambda: (warnings.filterwarnings("ignore", "careful"), warnings.warn("careful", stacklevel=1)))
     for _ in range(2):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("error", FallbackWarning)
             fn()
+            warnings.warn("careful, outside", stacklevel=1)
+        assert count_warnings(caught, "careful") == 0
 
 
 def test_a_counter_from_outside_counts_once_in_each_call():
