@@ -48,7 +48,8 @@ class ThunderAMP(_Callback):
     def __init__(
         self, modules: str | Sequence[str] | None = None, *, cache_enabled: bool = True, **options: Any
     ) -> None:
-        self.modules = None if modules is None else [modules] if isinstance(modules, str) else list(modules)
+        names = [modules] if isinstance(modules, str) else modules
+        self.modules = None if names is None else list(names)
         if self.modules is not None and not (self.modules and all(isinstance(name, str) for name in self.modules)):
             raise ValueError(f"modules must hold one or more paths or globs, such as 'encoder', not {modules!r}")
         # Hydra passes its own list type.

@@ -71,14 +71,11 @@ def capture(
             first_failure = first_failure or session.failure(error)
             # A call whose backward fails on fakes is left to autograd, which runs it only if a gradient gets there.
             site = session.assembly.differentiating
-            if (
-                site is None
-                or symbolic
-                or isinstance(error, UnsupportedError)
-                or call_site(site, site.call) in opaque_at
-            ):
+            if site is None or symbolic or isinstance(error, UnsupportedError):
                 return first_failure
-            opaque_at.add(call_site(site, site.call))
+            if (place := call_site(site, site.call)) in opaque_at:
+                return first_failure
+            opaque_at.add(place)
         finally:
             session.close()
 

@@ -42,7 +42,9 @@ def _wide(value: Any) -> Tensor:
 
 
 def _is_inexact(value: Any) -> bool:
-    return isinstance(value, float) or isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    if isinstance(value, Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return isinstance(value, float)
 
 
 def _norms(x: Tensor) -> tuple[float, float]:
@@ -94,7 +96,7 @@ def compare(
     # Eager may be lucky with one small tensor, so the others' typical error counts too.
     typical = statistics.median([error / scale for _, error, scale in numbers if scale] or [0.0])
     # A gradient that is zero in theory, such as that of attention's key bias, is noise in every run.
-    noise = _FLOAT32_NOISE * max((scale for *_, scale in numbers), default=0.0) * (kind == "gradient")
+    noise = _FLOAT32_NOISE * max((scale for *_, scale in numbers), default=0.0) if kind == "gradient" else 0.0
     result = []
     for name, norms in measured.items():
         dtype = getattr(got.get(name), "dtype", None)
@@ -112,4 +114,6 @@ def compare(
 
 
 def severity(error: float, allowed: float) -> float:
-    return error / allowed if allowed else math.inf if error else 0.0
+    if allowed:
+        return error / allowed
+    return math.inf if error else 0.0

@@ -41,7 +41,9 @@ def ranges_by_module(low: Findings, exact: Findings) -> list[Range]:
 
 
 def _color(sizes: Range) -> str:
-    return _WIDE if not sizes.low_precision else _FITS if _HALF_ZERO <= sizes.largest <= _HALF.max else _EXCEEDS
+    if not sizes.low_precision:
+        return _WIDE
+    return _FITS if _HALF_ZERO <= sizes.largest <= _HALF.max else _EXCEEDS
 
 
 def _ticks(columns: dict[str, int]) -> dict[str, int]:
@@ -57,7 +59,7 @@ def _draw_limits(axes: Any, low: float, high: float) -> None:
     axes.axhspan(_HALF.max, high, color=_EXCEEDS, alpha=0.12, lw=0, label=f"inf in fp16 (> {_HALF.max:.0f})")
     axes.axhspan(_HALF_ZERO, _HALF.tiny, color="orange", alpha=0.12, lw=0, label="subnormal in fp16")
     axes.axhspan(low, _HALF_ZERO, color="orange", alpha=0.35, lw=0, label=f"zero in fp16 (< {_HALF_ZERO:.0e})")
-    beyond = ", off the chart" * (_BFLOAT.tiny < low and high < _BFLOAT.max)
+    beyond = ", off the chart" if _BFLOAT.tiny < low and high < _BFLOAT.max else ""
     axes.axhline(_BFLOAT.tiny, color="black", ls="--", label=f"limits of bf16 (1e-38, 3e38){beyond}")
     axes.axhline(_BFLOAT.max, color="black", ls="--")
     for color, label in ((_FITS, "fits fp16"), (_EXCEEDS, "does not fit fp16"), (_WIDE, "runs in float32")):

@@ -32,8 +32,10 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Node(SymNode):
-    floats: "Floats"
+class _FloatNode(SymNode):
+    def __init__(self, floats: "Floats", expression: sympy.Expr, example: float, constant: float | None = None) -> None:
+        super().__init__(expression, floats.shape_env, float, example, constant)
+        self.floats = floats
 
     def guard_float(self, file: Any, line: Any) -> float:
         """Something needs the number itself."""
@@ -45,17 +47,18 @@ class _Node(SymNode):
         return bool(self.floats.apply(bool, _number(self)))
 
     def wrap_float(self, num: float) -> SymNode:
-        return self.floats.node(sympy.Float(num), num, constant=num)
+        return _FloatNode(self.floats, sympy.Float(num), num, constant=num)
 
     def _apply(self, fn: Callable[..., Any], *others: Any) -> SymNode:
         result = self.floats.apply(fn, *(_number(x) for x in (self, *others) if x is not None))
         if type(result) is torch.SymFloat:
             return result.node  # type: ignore[no-any-return]
-        return {float: self.wrap_float, int: self.wrap_int, bool: self.wrap_bool}[type(result)](result)  # type: ignore[operator, no-any-return]
+        wrap: dict[type, Callable[[Any], SymNode]] = {float: self.wrap_float, int: self.wrap_int, bool: self.wrap_bool}
+        return wrap[type(result)](result)
 
 
 for _name, _fn in _METHODS.items():
-    setattr(_Node, _name, functools.partialmethod(_Node._apply, _fn))
+    setattr(_FloatNode, _name, functools.partialmethod(_FloatNode._apply, _fn))
 
 
 def _number(node: Any) -> Any:
@@ -67,7 +70,7 @@ def _number(node: Any) -> Any:
 
 
 def is_float_symbol(value: Any) -> bool:
-    return type(value) is torch.SymFloat and type(value.node) is _Node
+    return type(value) is torch.SymFloat and type(value.node) is _FloatNode
 
 
 def fixed(value: Any) -> Any:
@@ -88,19 +91,14 @@ def apply(fn: Callable[..., Any], *operands: Any) -> Any:
 class Floats:
     def __init__(self, guards: Guards, names: Names, shape_env: ShapeEnv, numbers: list[Number]) -> None:
         """Each symbol is added to `numbers`."""
-        self._guards, self._names, self._shape_env, self._numbers = guards, names, shape_env, numbers
-
-    def node(self, expression: sympy.Expr, example: float, constant: float | None = None) -> _Node:
-        node = _Node(expression, self._shape_env, float, example, constant)
-        node.floats = self
-        return node
+        self._guards, self._names, self.shape_env, self._numbers = guards, names, shape_env, numbers
 
     def new(self, example: float) -> torch.SymFloat:
         name = self._names.numbered(FLOAT_PREFIX)
         self._numbers.append(Number(name, (name,), example))
-        return torch.SymFloat(self.node(sympy.Symbol(name, real=True), example))
+        return torch.SymFloat(_FloatNode(self, sympy.Symbol(name, real=True), example))
 
-    def fix(self, node: _Node) -> None:
+    def fix(self, node: _FloatNode) -> None:
         self._guards.read(str(node.expr), node.hint, self._guards.named(node.expr))
 
     def apply(self, fn: Callable[..., Any], *operands: Any) -> Any:

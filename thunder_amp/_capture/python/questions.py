@@ -38,4 +38,6 @@ class Questions:
 
 
 def _comparable(answer: Any) -> Any:
-    return tuple(answer) if type(answer) is list else tuple(sorted(answer)) if type(answer) is set else answer
+    if type(answer) is set:
+        return tuple(sorted(answer))
+    return tuple(answer) if type(answer) is list else answer

@@ -31,7 +31,8 @@ def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
         fact("is_leaf", f"is {real.is_leaf}", "is_leaf", real.is_leaf)
     if real.is_complex():
         fact("is_conj()", f"is {real.is_conj()}", "is_conj", real.is_conj())
-    if real.is_complex() or real.is_floating_point() and not (type(real) is torch.nn.Parameter and real.numel() > 1):
+    is_weight = type(real) is torch.nn.Parameter and real.numel() > 1
+    if real.is_complex() or (real.is_floating_point() and not is_weight):
         fact("is_neg()", f"is {real.is_neg()}", "is_neg", real.is_neg())
     if meta.numbers:
         fact("ndim", f"== {len(meta.shape)}", "the rank", len(meta.shape), about_shape=True)

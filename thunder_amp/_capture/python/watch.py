@@ -12,9 +12,8 @@ Read = tuple[Any, ...]  # how the user would reach a value, a function that read
 
 
 def _is_code(value: Any) -> bool:
-    return issubclass(type(value), (types.ModuleType, types.BuiltinFunctionType, type)) or hasattr(
-        type(value), "__get__"
-    )
+    kind = type(value)
+    return issubclass(kind, (types.ModuleType, types.BuiltinFunctionType, type)) or hasattr(kind, "__get__")
 
 
 def items_of(container: Any) -> list[Any]:

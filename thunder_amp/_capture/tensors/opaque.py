@@ -26,7 +26,6 @@ _READ_FLAGS = {
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"),
     *("index_put", "scatter_add", "scatter_reduce", "index_add"),
 }
-_NUMBERS: dict[type, Callable[[Any], Any]] = {torch.SymInt: int, torch.SymFloat: float}
 
 Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
 
@@ -133,6 +132,12 @@ class OpaqueFunction(torch.autograd.Function):
         return None, None, None, *grads
 
 
+def _fixed(value: Any) -> Any:
+    if type(value) is torch.SymInt:
+        return int(value)
+    return float(value) if type(value) is torch.SymFloat else value
+
+
 def _sample(recorder: Recorder, fake: torch.Tensor) -> torch.Tensor:
     """A real tensor like `fake`: the caller's own values where it is an input."""
     shape, strides = [int(size) for size in fake.shape], [int(stride) for stride in fake.stride()]
@@ -168,12 +173,12 @@ def record(
     gpus = {x.device for x in fakes if x.is_cuda}
     with plain_tensors(), torch.random.fork_rng(gpus):
         try:
-            constants = [None if isinstance(x, torch.Tensor) else _NUMBERS.get(type(x), lambda x: x)(x) for x in flat]
+            constants = [None if isinstance(x, torch.Tensor) else _fixed(x) for x in flat]
             samples = [_sample(recorder, x) for x in fakes]
         except GuardOnDataDependentSymNode:
             raise value_dependent from cause
         call = OpaqueCall(fn, constants, slots, spec, autocast, needs_grad, recorder.site())
-        versions = [write_count(x) for x in samples]
+        counts = [write_count(x) for x in samples]
         try:
             _, result = call.evaluate(samples)
         except Exception as error:
@@ -185,7 +190,7 @@ def record(
         if not all(x is None or isinstance(x, torch.Tensor) for x in results):
             raise value_dependent from cause
         tensors = [x for x in results if x is not None]
-        call.written = [index for index, x in enumerate(samples) if write_count(x) != versions[index]]
+        call.written = [index for index, x in enumerate(samples) if write_count(x) != counts[index]]
         if (call.written and any(needs_grad)) or any(shares_memory(x, y) for x in samples for y in tensors):
             raise UnsupportedError(
                 f"Fake tensors cannot follow {name}, and it cannot run as one call either, since it returns the memory "
