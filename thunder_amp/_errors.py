@@ -1,5 +1,8 @@
 """What thunder_amp raises and warns of when it cannot compile something."""
 
+from collections.abc import Callable
+from typing import Any, NoReturn
+
 USE_DYNAMO = 'Move it out of the compiled function, or use torch.compile(fn, backend="thunder_amp"), which allows it.'
 
 
@@ -37,6 +40,15 @@ class UnguardedValueWarning(FallbackWarning):
 
 class CompilationLimitWarning(UserWarning):
     """A function has been compiled as often as allowed, so calls that fit no trace run eagerly."""
+
+
+def refusal(what: str) -> Callable[..., NoReturn]:
+    """Stands in for a function that cannot be traced."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(f"{what} cannot be traced.")
+
+    return refuse
 
 
 def value_needed() -> UnsupportedError:

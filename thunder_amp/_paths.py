@@ -25,6 +25,11 @@ def is_sharded(module: Any) -> bool:
     return any(kind.__name__ == "FSDPModule" for kind in module.__class__.__mro__)
 
 
+def join_paths(*paths: str | None) -> str:
+    """The path of the outermost module is empty."""
+    return ".".join(filter(None, paths))
+
+
 class ModulePaths:
     def __init__(self) -> None:
         self.roots: list[str] = []

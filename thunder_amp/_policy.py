@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from thunder_amp._paths import ModulePaths
+from thunder_amp._paths import ModulePaths, join_paths
 from thunder_amp._spellings import CONVERSIONS, look_up, near, op_key, parse_dtype
 
 Key = str | type  # a path, a glob, a class's name or an op's dotted name; or a module class
@@ -125,7 +125,7 @@ def policy_within(policy: Policy | None, modules: ModuleStack, part: torch.nn.Mo
     stacks: dict[str, ModuleStack] = {"": modules}
     for name, module in part.named_modules(remove_duplicate=False):
         if name:
-            path = f"{modules[-1][0]}.{name}".lstrip(".")
+            path = join_paths(modules[-1][0], name)
             stacks[name] = [*stacks[name.rpartition(".")[0]], (path, type(module))]
         if (override := resolve(policy, torch.nn.Module, stacks[name], paths)) is not None:
             dtypes[name] = override.dtype

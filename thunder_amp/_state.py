@@ -59,6 +59,17 @@ def nesting_depth() -> int:
     return int(torch.autocast_decrement_nesting())
 
 
+@contextlib.contextmanager
+def autocast_cache(enabled: bool) -> Iterator[None]:
+    """Set autocast's cache flag for a while."""
+    outer = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(outer)
+
+
 @dataclass(frozen=True)
 class AutocastState:
     """For each device type whether autocast is on and its dtype, and the cache flag."""

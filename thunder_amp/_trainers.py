@@ -9,14 +9,14 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 
-from thunder_amp._state import nesting_depth
+from thunder_amp._jit import forward_of
+from thunder_amp._state import autocast_cache, nesting_depth
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
-from thunder_amp._torch.frames import recomputations
+from thunder_amp._torch.frames import outward, recomputations
 
 
 class _Thread(threading.local):
@@ -48,7 +48,7 @@ def _noted_region(plugin: Any) -> Iterator[None]:
 
 def switch_cache(twin: Any, enabled: bool) -> None:
     """Turn the cache on for this compiled module's calls in a Trainer's region, or off for all its calls."""
-    twin._twin_forward.around = _with_cache if enabled else functools.partial(_with_flag, False)
+    forward_of(twin).around = _with_cache if enabled else functools.partial(_with_flag, False)
 
 
 def _with_cache(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,11 +78,7 @@ def _gets_cache() -> bool:
 
 def _answers_of_checkpoints() -> list[list[bool]]:
     """A list for each checkpoint round this call, which its recomputation will read."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _recompute.__code__:
-        frames.append(frame)
-        frame = frame.f_back
+    frames = list(outward(sys._getframe(1), until=_recompute.__code__))
     lists = []
     for _, holder, name in recomputations(frames):
         if not hasattr(holder, "_thunder_amp_answers"):
@@ -101,9 +97,5 @@ def _recompute(answers: list[bool], fn: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _with_flag(enabled: bool, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    outer = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(enabled)
-    try:
+    with autocast_cache(enabled):
         return forward(*args, **kwargs)
-    finally:
-        torch.set_autocast_cache_enabled(outer)

@@ -39,11 +39,14 @@ def private_uses(path):
         if isinstance(node, ast.Attribute) and node.attr in attributes:
             if not re.fullmatch(r"self|super\(\)|_[A-Z]\w+|(torch.ops.)?aten|thunder_amp", ast.unparse(node.value)):
                 yield ast.unparse(node)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # as for `getattr`
+            if node.value in attributes or re.match(r"_(torch)?dynamo_", node.value):
+                yield node.value
 
 
 def test_no_other_package_uses_one():
     assert {path.name: uses for path in OUTSIDE if (uses := list(private_uses(path)))} == {}
-    assert list(private_uses(ROOT / "_torch/modules.py"))
+    assert {"module._forward_hooks", "_parameters"} <= set(private_uses(ROOT / "_torch/modules.py"))
 
 
 @pytest.mark.parametrize("path", INSIDE, ids=lambda path: path.stem)

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from thunder_amp._autograd.buckets import is_product
-from thunder_amp._capture import Capture, Dependence, flat
-from thunder_amp._ir import Op, Storages, Trace
+from thunder_amp._capture import Capture, Dependence
+from thunder_amp._ir import Op, Storages, Trace, flat
 
 Outputs = frozenset[int]
 

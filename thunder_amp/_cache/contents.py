@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp._torch.dispatch import no_dispatch_modes
-from thunder_amp._torch.storage import address_of
+from thunder_amp._torch.storage import address_of, is_dense
 
 Unchanged = Callable[[Tensor], bool]
 
@@ -61,11 +61,4 @@ def _gathered(weight: Tensor, step: int) -> list[int]:
 
 
 def _is_dense(weight: Tensor) -> bool:
-    if weight.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(weight.stride(), weight.shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    return weight.is_contiguous() or is_dense(weight.shape, weight.stride())

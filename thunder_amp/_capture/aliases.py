@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.backward import autograd_nodes, flat, is_custom
-from thunder_amp._capture.tensors.history import Edge
+from thunder_amp._capture.backward import is_custom
+from thunder_amp._capture.tensors.history import Edge, autograd_nodes
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._ir import Number, Op, Value, leaves
+from thunder_amp._ir import Number, Op, Value, flat
 from thunder_amp._torch.autograd import number_of
 
 
 def _is_plain_view(op: Op) -> bool:
     """One whose other arguments the epilogue knows."""
-    has_sizes = all(x.example is not None for x in leaves(op.args) if isinstance(x, Number))
+    has_sizes = all(x.example is not None for x in op.inputs if isinstance(x, Number))
     return op.is_view and isinstance(op.output, Value) and len(op.tensors) == 2 and not op.kwargs and has_sizes
 
 
@@ -31,7 +31,7 @@ class Aliases:
         """By output, in the order in which they must run. `variables` hold the inputs."""
         bases: dict[Edge, tuple[str, str]] = {}  # the name in the trace, and the code
         for source, variable in zip(self._recorder.fakes.inputs.values(), variables, strict=True):
-            if source.edge is not None and source.fake.grad_fn is source.first_grad_fn:
+            if source.edge is not None and not source.has_new_history:
                 bases[source.edge.node, source.edge.output_nr] = source.value.name, variable
         for index, x in self._outputs.items():
             bases[x.grad_fn, x.output_nr] = self._recorder.name_of(x).name, f"out[{index}]"

@@ -11,21 +11,23 @@ from torch.autograd.graph import get_gradient_edge
 
 from thunder_amp._capture import ending
 from thunder_amp._capture.aliases import Aliases
-from thunder_amp._capture.backward import Arrival, BackwardRecorder, autograd_nodes, flat
+from thunder_amp._capture.backward import Arrival, BackwardRecorder
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.rebuild import Rebuilder, holds_fakes
+from thunder_amp._capture.python.reach import holds_fakes
+from thunder_amp._capture.python.rebuild import Rebuilder
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.python.watch import Readings
 from thunder_amp._capture.result import Capture, OutputKind
 from thunder_amp._capture.script import Script, write_script
 from thunder_amp._capture.tensors.calls import Calls
 from thunder_amp._capture.tensors.fakes import Fakes, Input
+from thunder_amp._capture.tensors.history import autograd_nodes
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, leaves
+from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value, flat
 from thunder_amp._torch.dispatch import no_function_modes
 
 
@@ -125,10 +127,8 @@ class Assembly:
         returned = builder.build(result)
         self._place_hooks(builder)
         late_code = [code() for _, code in self._late]
-        cloned = set(map(id, ending.written_under_autograd(list(self.fakes.inputs.values()))))
-        written = {
-            index: outputs.index(x.fake) for index, x in enumerate(self.fakes.inputs.values()) if id(x) in cloned
-        }
+        ending.refuse_accumulated_gradients(self.fakes.inputs.values())
+        written = {i: outputs.index(x.fake) for i, x in enumerate(self.fakes.inputs.values()) if x.has_new_history}
         aliases = self._aliases() if autograd and torch.is_grad_enabled() else {}
         named_outputs = outputs.named()
         forward_ops, recorder.ops = recorder.ops, []
@@ -164,13 +164,8 @@ class Assembly:
                 "backward", [*saved, *own], recorder.ops, tuple(grads), self.names, "Capture of torch's autograd"
             )
         self.guards.finish(symbols, self.fakes.conditions())
-        copies = [  # the others are copied back as autograd's nodes are made
-            f"{self._variable_of(inputs[index])}.copy_(out[{place}])"
-            for index, place in written.items()
-            if not kinds[place].has_cotangent
-        ]
         views = ["out = list(out)", *aliases.values()] if aliases else []
-        epilogue = [*copies, *views, *builder.lines, *self._late_builder.lines]
+        epilogue = [*self._copies_back(written, kinds), *views, *builder.lines, *self._late_builder.lines]
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
         return Capture(
             forward=Trace(
@@ -194,6 +189,15 @@ class Assembly:
             sizes=self.fakes.sizes,
             interpreter_log=self.machine.frames.runtime.interp_log,
         )
+
+    def _copies_back(self, written: dict[int, int], kinds: list[OutputKind]) -> list[str]:
+        """Into the inputs that the trace has clones of. Autograd's nodes see to those that have a gradient."""
+        inputs = list(self.fakes.inputs.values())
+        return [
+            f"{self._variable_of(inputs[index])}.copy_(out[{place}])"
+            for index, place in written.items()
+            if not kinds[place].has_cotangent
+        ]
 
     def _aliases(self) -> dict[int, str]:
         variables = list(map(self._variable_of, self.fakes.inputs.values()))
@@ -233,10 +237,12 @@ class Assembly:
         finally:
             self.session.raise_failure()
         of_inputs = [Arrival() if source.edge is None else next(at_wanted) for source in inputs]
-        of_outputs = [
-            next(at_roots) if kind.has_cotangent else next(at_wanted) if kind is OutputKind.LEAF else Arrival()
-            for kind in kinds
-        ]
+        of_outputs = []
+        for kind in kinds:
+            if kind.has_cotangent:
+                of_outputs.append(next(at_roots))
+            else:
+                of_outputs.append(next(at_wanted) if kind is OutputKind.LEAF else Arrival())
         return of_inputs, of_outputs
 
 
@@ -253,7 +259,7 @@ def _saved(inputs: list[Named], forward: list[Op], backward: list[Op], own: list
     """What the backward reads of the forward: values, and the symbols in their sizes."""
     available = {x.name: x for x in (*inputs, *(x for op in flat(forward) for x in op.outputs))}
     read = [name for op in flat(backward) for name in op.reads] + [x.name for x in grads if x is not None]
-    tensors = [x for x in leaves(([op.tensors for op in flat(backward)], own)) if isinstance(x, Value)]
+    tensors = [x for op in flat(backward) for x in op.tensors] + [x for x in own if isinstance(x, Value)]
     numbers: list[Number] = [number for x in tensors for number in x.meta.numbers]
     read += [symbol for number in numbers for symbol in number.symbols]
     return [available[name] for name in dict.fromkeys(read) if name in available]

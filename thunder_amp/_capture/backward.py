@@ -2,25 +2,24 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from thunder_amp._capture.dependence import Dependence, caused_by, or_zeros
 from thunder_amp._capture.tensors.calls import Calls
-from thunder_amp._capture.tensors.history import Edge
+from thunder_amp._capture.tensors.history import Edge, Grads, autograd_nodes
 from thunder_amp._capture.tensors.opaque import OpaqueFunction
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Op, Site, Value
+from thunder_amp._ir import Site, Value, flat
 from thunder_amp._torch.autograd import class_of, run_engine
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_autocast, no_function_modes
 
 aten = torch.ops.aten
-
-Grads = Sequence[torch.Tensor | None]
 
 
 class Arrival(NamedTuple):
@@ -30,56 +29,11 @@ class Arrival(NamedTuple):
     outputs: frozenset[int] = frozenset()  # that lead there past no other output, with a gradient or with None
 
 
-class Dependence:
-    """Which of some source values each value depends on, through ops' results and their writes in place."""
-
-    def __init__(self, sources: Iterable[str]) -> None:
-        self._sources = {name: frozenset({name}) for name in sources}
-        self._base: dict[str, str] = {}
-
-    def of(self, *names: str) -> frozenset[str]:
-        memory = (self._base.get(name, name) for name in names)
-        return frozenset().union(*(self._sources.get(name, ()) for name in (*names, *memory)))
-
-    def follow(self, op: Op) -> frozenset[str]:
-        """Take in the next op, and say what it depends on."""
-        sources = self.of(*op.reads)
-        self._base.update({view: self._base.get(base, base) for view, base in op.views.items()})
-        written = (self._base.get(name, name) for name in op.mutates)
-        self._sources.update(dict.fromkeys((*op.writes, *written), sources))
-        return sources
-
-
-def caused_by(gradient: torch.Tensor, *causes: torch.Tensor) -> torch.Tensor:
-    """Marks a gradient that is not computed from `causes`, but exists only in a backward that reaches one of them."""
-    return gradient
-
-
-def or_zeros(gradient: torch.Tensor, *causes: torch.Tensor) -> torch.Tensor:
-    """Marks what a custom backward is given. It runs on zeros in a backward that reaches it with no gradient."""
-    return gradient
-
-
-def flat(calls: Iterable[Op]) -> Iterator[Op]:
-    for call in calls:
-        yield from call.subsymbols or [call]
-
-
-def autograd_nodes(outputs: Iterable[torch.Tensor]) -> set[Any]:
-    nodes: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return nodes
-
-
 def _no_nan_checks() -> torch.autograd.set_detect_anomaly:
     return torch.autograd.set_detect_anomaly(False)  # fakes have no values
 
 
-class _Seeds(TorchDispatchMode):
+class _IgnoringSeeds(TorchDispatchMode):
     """The engine wants a gradient for each root. These stand for none: a sum with one is the other term."""
 
     def __init__(self, seeds: list[torch.Tensor]) -> None:
@@ -124,7 +78,7 @@ class BackwardRecorder:
             hooks.append(node.register_hook(functools.partial(self._after, node)))
         try:
             # The engine is called directly because `autograd.grad` would switch off the mode that groups the calls.
-            with _no_nan_checks(), no_autocast(), _Seeds(seeds) as mode:
+            with _no_nan_checks(), no_autocast(), _IgnoringSeeds(seeds) as mode:
                 grads = run_engine(
                     tuple(roots), tuple(seeds), False, False, (*wanted, *edges), True, accumulate_grad=False
                 )

@@ -1,7 +1,7 @@
 """After the function has returned: decide what the traces take and give."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -48,8 +48,7 @@ class Outputs:
     def _view_of_written_input(self, fake: torch.Tensor) -> str | None:
         """The trace writes into a clone of such an input, but a view must show the caller's own tensor."""
         for source in self._recorder.fakes.inputs.values():
-            is_cloned = source.fake.grad_fn is not source.first_grad_fn
-            if is_cloned and shares_memory(source.fake, fake) and fake.dtype is source.fake.dtype:
+            if source.has_new_history and shares_memory(source.fake, fake) and fake.dtype is source.fake.dtype:
                 base, meta = self._variable_of(source), TensorMeta.of(fake)
                 offset = f"{base}.storage_offset() + {Number.of(fake.storage_offset())}"
                 detach = "" if fake.requires_grad else ".detach()"
@@ -75,11 +74,7 @@ class Outputs:
     def kinds(self, differentiable: list[bool], taken_again: Collection[int]) -> list[OutputKind]:
         tensors = [
             *(x for index, x in enumerate(self.fakes) if index not in taken_again),
-            *(
-                source.fake
-                for source in self._recorder.fakes.inputs.values()
-                if source.fake.grad_fn is source.first_grad_fn
-            ),
+            *(source.fake for source in self._recorder.fakes.inputs.values() if not source.has_new_history),
         ]
         sharing = Counter(storage_of(x) for x in tensors if isinstance(x, torch.Tensor) and x.layout is torch.strided)
 
@@ -109,11 +104,10 @@ class Outputs:
         return result
 
 
-def written_under_autograd(inputs: list[Input]) -> list[Input]:
+def refuse_accumulated_gradients(inputs: Iterable[Input]) -> None:
     for source in inputs:
         if source.fake.is_leaf and source.fake.grad is not None:
             raise UnsupportedError(f"The function accumulates a gradient into {source.path}. {USE_DYNAMO}")
-    return [source for source in inputs if source.fake.grad_fn is not source.first_grad_fn]
 
 
 def make_cotangents(recorder: Recorder, outputs: list[torch.Tensor]) -> list[torch.Tensor]:

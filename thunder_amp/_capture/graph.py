@@ -14,6 +14,7 @@ from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._ir import Site
 from thunder_amp._policy import ModuleStack
 from thunder_amp._torch.dispatch import HigherOrderOperator
+from thunder_amp._torch.dynamo import checkpoint_context_of
 from thunder_amp._torch.tracing import tag_activation_checkpoint, wrap_activation_checkpoint
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -55,7 +56,7 @@ def _site(node: torch.fx.Node) -> Site:
 
 
 class Graphs:
-    """The lookaside for a Graph."""
+    """The lookaside for an FxGraph."""
 
     def __init__(self, machine: Machine, torch_api: TorchApi, recorder: Recorder) -> None:
         self.machine, self.torch_api, self.recorder = machine, torch_api, recorder
@@ -88,6 +89,6 @@ class _Interpreter(torch.fx.Interpreter):
         def run(*args: Any) -> Any:
             return _Interpreter(body, self._root, self._host).run(*args)
 
-        if "_checkpoint_context_fn" in body.meta:
-            kwargs["context_fn"] = body.meta["_checkpoint_context_fn"]
+        if (context_fn := checkpoint_context_of(body)) is not None:
+            kwargs["context_fn"] = context_fn
         return checkpoint(self._host.recorder, run, *args, **kwargs)

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_amp._capture.python.frames import Frame
-from thunder_amp._ir import Op, Site, leaves
+from thunder_amp._ir import Op, Site, flat
+from thunder_amp._torch.overloads import is_random
+from thunder_amp._torch.pytree import tree_leaves
 
 _CHECKS: dict[str, type[Exception]] = {
     "_linalg_check_errors": torch.linalg.LinAlgError,
@@ -56,8 +58,8 @@ class Risks:
             if error := _CHECKS.get(name) or _LOOK_UPS.get(name):
                 for frame in frames:
                     may_catch = getattr(frame.code, "co_exceptiontable", True)  # Python 3.10 has none
-                    if may_catch and frame.positions and frame.positions.lineno:
-                        line = _Line(frame.code.co_filename, frame.positions.lineno, error, name in _LOOK_UPS)
+                    if may_catch and frame.line:
+                        line = _Line(frame.code.co_filename, frame.line, error, name in _LOOK_UPS)
                         self._found.setdefault(line, _Risk(site, frame.globals)).ops.append(op)
 
     def _caught(self) -> Iterator[tuple[_Line, _Risk, type]]:
@@ -83,12 +85,11 @@ class Risks:
         if not any(self._caught()):
             return []
         generators = []
-        for op in (op for call in calls for op in call.subsymbols or [call]):
-            tags = getattr(op.target, "tags", None)  # an opaque call has none, nor has seeding
-            if tags is None or torch.Tag.nondeterministic_seeded in tags:
+        for op in flat(calls):
+            if is_random(op.target) or not hasattr(op.target, "tags"):  # an opaque call has none, nor has seeding
                 gpus = (x.meta.device.index for x in op.tensors if x.meta.device.type == "cuda")
                 generators += [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
-                generators += [x for x in leaves((op.args, op.kwargs)) if isinstance(x, torch.Generator)]
+                generators += [x for x in tree_leaves((op.args, op.kwargs)) if isinstance(x, torch.Generator)]
         return list(dict.fromkeys(generators))
 
 

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import torch
 
-from thunder_amp._capture.backward import flat, is_custom
+from thunder_amp._capture.backward import is_custom
 from thunder_amp._capture.python.literals import NUMBER_TYPES
-from thunder_amp._capture.tensors.history import Edge, ModuleHooks, Origin, View
+from thunder_amp._capture.tensors.history import Ancestry, Edge, ModuleHooks, View
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Number, Op, Value
+from thunder_amp._ir import Handle, Number, Op, Value, flat
 from thunder_amp._torch.autograd import class_of, count_results, number_of, saved_by, saves_result, set_grad_mode
 from thunder_amp._torch.pytree import tree_flatten, tree_leaves, tree_unflatten
 from thunder_amp._torch.tensors import is_view, write_count
@@ -109,16 +109,16 @@ class _Writer:
             self.names.update({(x.edge.node, x.edge.output_nr): x.value for x in inputs if x.edge})
             self.names.update(self.history.names)
 
-    def link(self, value: Value, origin: Origin) -> Link:
-        if isinstance(origin, View):
-            if write_count(origin.fake) != origin.version:  # then it was no output yet, and no Function's result
+    def link(self, value: Value, ancestry: Ancestry) -> Link:
+        if isinstance(ancestry, View):
+            if write_count(ancestry.fake) != ancestry.version:  # then it was no output yet, and no Function's result
                 return Link(value, attached=True)
-            origin = _edge(origin.fake) or origin.fake
-        if isinstance(origin, tuple):
-            function = (self.functions[origin[0]], origin[1]) if origin[0] in self.functions else None
-            return Link(value, True, function, self.output_edges.get(origin))
-        output = self.output_leaves.get(id(origin))
-        return Link(value, output is not None or id(origin) in self.inputs, output=output)
+            ancestry = _edge(ancestry.fake) or ancestry.fake
+        if isinstance(ancestry, tuple):
+            function = (self.functions[ancestry[0]], ancestry[1]) if ancestry[0] in self.functions else None
+            return Link(value, True, function, self.output_edges.get(ancestry))
+        output = self.output_leaves.get(id(ancestry))
+        return Link(value, output is not None or id(ancestry) in self.inputs, output=output)
 
     def link_to(self, fake: torch.Tensor) -> Link:
         return self.link(self.recorder.name_of(fake), _edge(fake) or fake)
@@ -127,7 +127,7 @@ class _Writer:
         values = [x for x in op.inputs if isinstance(x, Value)]
         if (use := self.history.uses.get(op)) is None:
             return OpStep(op, False, [Link(value) for value in values])
-        return OpStep(op, use.grad_enabled, list(map(self.link, values, use.origins)))
+        return OpStep(op, use.grad_enabled, list(map(self.link, values, use.ancestries)))
 
     def _template(self, state: Any) -> Any:
         def stand_in(x: Any) -> Any:
@@ -222,14 +222,13 @@ def write_script(
 ) -> Script:
     """Needs the graph `nodes` as the forward left it."""
     writer, history = _Writer(recorder, outputs, nodes, objects), recorder.history
-    inputs = [source.real for source in recorder.fakes.inputs.values()]
     names = {id(fake): value.name for fake, value in recorder.named_fakes()}
     script = Script(
         roots={index: writer.link_to(outputs[index]) for index in writer.output_edges.values()},
         saved={names[id(x)] for node in nodes for x in saved_by(node) if id(x) in names},
         self_saved=[index for edge, index in writer.output_edges.items() if saves_result(*edge)],
         hooked=[index for index, x in enumerate(outputs) if any(noted.fake is x for noted in history.hooks)],
-        lasting=[i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or x.is_leaf and x.requires_grad],
+        lasting=[i for i, x in enumerate(recorder.fakes.inputs.values()) if x.is_weight],
     )
     try:
         script.steps = writer.steps(list(flat(calls)))

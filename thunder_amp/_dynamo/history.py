@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from thunder_amp._dynamo.places import is_entry, outward
 from thunder_amp._jit import Compiler
 from thunder_amp._patches.entry import extend_compile_stats
-from thunder_amp._torch.dynamo import eval_frame
+from thunder_amp._torch.dynamo import eval_frame, innermost_backend, is_entry
+from thunder_amp._torch.frames import outward
 from thunder_amp._torch.modules import compiled_call_of
 
 # By the context object that each `torch.compile(...)` makes.
@@ -48,9 +48,7 @@ def compilers_of(compiled: Any) -> list[Compiler]:
 
 def options_of(compiled: Any) -> Mapping[str, Any] | None:
     """The `options` that `torch.compile` was given with this backend; None for anything else."""
-    layer: Any = getattr(_context(compiled), "callback", None)
-    while hasattr(layer, "_torchdynamo_orig_backend"):
-        layer = layer._torchdynamo_orig_backend
+    layer = innermost_backend(_context(compiled))
     is_ours = getattr(getattr(layer, "compiler_fn", None), "__module__", "").startswith("thunder_amp.")
     return layer.kwargs.get("options", {}) if is_ours else None
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture import SizeHistory
-from thunder_amp._dynamo.places import Place, source_of
+from thunder_amp._capture import SizeHistory, strides_path
+from thunder_amp._dynamo.places import Place
+from thunder_amp._torch.dynamo import source_of
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
@@ -47,7 +48,7 @@ def varying_sizes(module: torch.fx.GraphModule, names: list[str]) -> SizeHistory
         if isinstance(example, torch.SymInt):
             sizes[name] = past([example])
         elif isinstance(example, torch.Tensor) and example.layout is torch.strided and not example.is_nested:
-            sizes[name], sizes[f"the strides of {name}"] = past(example.shape), past(example.stride())
+            sizes[name], sizes[strides_path(name)] = past(example.shape), past(example.stride())
     return sizes
 
 

@@ -6,36 +6,19 @@ modules around it are known only to Python's stack.
 
 import inspect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
-from thunder_amp._paths import ModulePaths
+from thunder_amp._paths import ModulePaths, join_paths
 from thunder_amp._policy import ModuleStack
-from thunder_amp._torch.dynamo import eval_frame
-from thunder_amp._torch.frames import MODULE_CALL
+from thunder_amp._torch.dynamo import is_entry, is_wrapper, source_of
+from thunder_amp._torch.frames import MODULE_CALL, outward
+from thunder_amp._torch.modules import MODULE_MEMBERS
 
 _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
-_PUNCTUATION = {"getattr", "_modules", "_parameters", "_buffers", "__dict__"}
-
-
-def is_entry(frame: FrameType) -> bool:
-    """Whether this is the call of something that `torch.compile` returned."""
-    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame)
-
-
-def outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def source_of(node: torch.fx.Node) -> str | None:
-    """Dynamo's code for an input, such as `L['self']._modules['fc']._parameters['bias']`."""
-    source = getattr(node, "_dynamo_source", None)
-    return None if source is None else str(source.name)
+_PUNCTUATION = {"getattr", *MODULE_MEMBERS, "__dict__"}
 
 
 def _parts(source: str) -> list[str]:
@@ -57,7 +40,7 @@ class Place:
 
     def path(self, source: str) -> str:
         root, *rest = _parts(source)
-        return ".".join(filter(None, (dict(self.variables).get(root, root), *rest)))
+        return join_paths(dict(self.variables).get(root, root), *rest)
 
 
 def _compiled_call(frame: FrameType) -> list[FrameType]:
@@ -76,7 +59,7 @@ def _compiled_module(frame: FrameType) -> torch.nn.Module | None:
 def locate(frame: FrameType, roots: tuple[str, ...]) -> Place:
     """The place of the graph that `frame` calls."""
     stack, compiled = _compiled_call(frame), _compiled_module(frame)
-    user = next((frame for frame in stack if frame.f_code.co_name != "_fn"), frame)  # past Dynamo's own wrappers
+    user = next((frame for frame in stack if not is_wrapper(frame)), frame)
     callers = [frame.f_locals["self"] for frame in reversed(stack) if frame.f_code is MODULE_CALL]
     paths: dict[int, str] = {}
     for module in (compiled, *callers):

@@ -9,6 +9,7 @@ import torch
 from thunder_amp._capture import is_overridable, run_overridden
 from thunder_amp._paths import ModulePaths, is_method
 from thunder_amp._policy import ModuleStack, Override
+from thunder_amp._state import autocast_cache
 from thunder_amp._torch.frames import MODULE_CALL
 
 
@@ -35,11 +36,7 @@ def call_overridden(
     fn: Any, args: Sequence[Any], kwargs: dict[str, Any], override: Override | None, devices: set[str]
 ) -> Any:
     # Autocast's own cache would carry copies from one dtype into the next.
-    cache_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
+    with autocast_cache(False):
         if override is None or not is_overridable(fn, kwargs):
             return fn(*args, **kwargs)
         return run_overridden(lambda args, kwargs: fn(*args, **kwargs), args, kwargs, override, devices)
-    finally:
-        torch.set_autocast_cache_enabled(cache_enabled)

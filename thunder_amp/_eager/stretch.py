@@ -17,7 +17,7 @@ from thunder_amp._eager.detours import detoured, this_thread
 from thunder_amp._eager.overriding import call_overridden, modules_in
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy, resolve
-from thunder_amp._torch.frames import is_compiling_disabled, recomputations
+from thunder_amp._torch.frames import is_compiling_disabled, outward, recomputations
 from thunder_amp._torch.modes import without_function_mode
 from thunder_amp._torch.modules import call_in_hooks, plain_call_of
 
@@ -70,11 +70,7 @@ class Stretch(TorchFunctionMode):
 
     def _frames(self) -> list[FrameType]:
         """Those of this stretch, innermost first."""
-        frames = []
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame.f_code is not _RUN:
-            frames.append(frame)
-            frame = frame.f_back
+        frames = list(outward(sys._getframe(2), until=_RUN))
         self._follow_into_recomputations(frames)
         return frames
 
@@ -83,9 +79,8 @@ class Stretch(TorchFunctionMode):
         for index, holder, name in recomputations(frames):
             if type(recompute := getattr(holder, name)) is not _Recomputation:
                 outside = frames[index:]
-                again = replace(self, modules=self._modules(outside))
-                if is_compiling_disabled(outside):
-                    again.call_part = None
+                call_part = None if is_compiling_disabled(outside) else self.call_part
+                again = replace(self, modules=self._modules(outside), call_part=call_part)
                 setattr(holder, name, _Recomputation(again.start, recompute))
 
     def _modules(self, frames: list[FrameType]) -> ModuleStack:

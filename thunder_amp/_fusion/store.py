@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from thunder_amp._processor import describe_processor
 from thunder_amp._torch import inductor
 
 _VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY")
@@ -25,14 +26,8 @@ _VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY")
 @functools.cache
 def _machine() -> str:
     """Kernels are built for this very CPU, Python and torch."""
-    processor = platform.machine(), platform.processor() if sys.platform != "linux" else _features()
+    processor = platform.machine(), describe_processor()
     return repr((processor, sys.version, torch.__version__, torch.version.git_version, torch.__file__))
-
-
-def _features() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.lower().startswith(("flags", "features"))), "")
-    return ""
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from thunder_amp._inspect.report import short
-from thunder_amp._ir import Op, Site, Trace, Value
+from thunder_amp._ir import Op, Trace, Value
+from thunder_amp._paths import join_paths
 from thunder_amp._transforms import is_cached
 
 
@@ -36,14 +37,6 @@ class Waste:
     line: int | None
 
 
-def path_of(site: Site, prefix: str) -> str:
-    return ".".join(filter(None, (prefix, site.module)))
-
-
-def _is_float_cast(op: Op) -> bool:
-    return op.is_cast and all(x.meta.dtype.is_floating_point for x in op.tensors)
-
-
 def _fate(line: Op) -> str:
     if is_cached(line):
         return "cached"
@@ -62,7 +55,7 @@ class Casts:
         self._phase, self._prefix, self._weights, self._symbols = phase, prefix, weights, symbols
         lines = [line for line in trace.bound_symbols if isinstance(line, Op) and (line.target or line.keep)]
         fates = {op: _fate(line) for line in lines for op in (line.subsymbols or [line]) if isinstance(op, Op)}
-        self._fates = {op: fate for op, fate in fates.items() if _is_float_cast(op)}
+        self._fates = {op: fate for op, fate in fates.items() if op.is_float_cast}
         self._bases = {name: base for op in fates if op.is_view for name, base in op.views.items()}
         self._readers: dict[str, list[Op]] = defaultdict(list)
         for op in fates:
@@ -82,14 +75,14 @@ class Casts:
 
     def _name(self, op: Op) -> str:
         weight = self._weights.get(self._base(op.args[0].name))
-        return op.args[0].name if weight is None else f"{self._prefix}.{weight}".lstrip(".")
+        return op.args[0].name if weight is None else join_paths(self._prefix, weight)
 
     def listed(self) -> Iterator[Cast]:
         unexplained = "the code asks for it" if self._phase == "forward" else "the backward asks for it"
         for op, fate in self._fates.items():
             site, (source, target) = op.site, (x.meta.dtype for x in op.tensors)
             reason = op.reason.text if op.reason else unexplained
-            where = self._phase, path_of(site, self._prefix), site.call, self._name(op)
+            where = self._phase, join_paths(self._prefix, site.module), site.call, self._name(op)
             yield Cast(*where, source, target, fate, self._bytes(op.output), reason, site.filename, site.line)
 
     def waste(self) -> Iterator[Waste]:
@@ -98,7 +91,7 @@ class Casts:
             key = op.args[0].name, op.output.meta.dtype
             if problem := self._problem(op, fate, key in done):
                 site = op.site
-                module = path_of(site, self._prefix)
+                module = join_paths(self._prefix, site.module)
                 yield Waste(module, problem, self._bytes(op.output), site.filename, site.line)
             done.add(key)
 

@@ -7,14 +7,13 @@ from typing import Any
 from thunder_amp._inspect import target
 from thunder_amp._inspect.compare import Comparison, compare, severity
 from thunder_amp._inspect.locate import first_different_module
-from thunder_amp._inspect.report import Report, Table, counted, place, short
+from thunder_amp._inspect.report import WORST_SHOWN, Report, Table, counted, place, short
 from thunder_amp._inspect.rounding import Jitter, Rounding, Spread
 from thunder_amp._inspect.subject import Run, Subject
 from thunder_amp._inspect.watch import non_finite
 from thunder_amp._jit import jit
 from thunder_amp._state import AutocastState
 
-_MOST_ROWS = 8
 _OTHER_ROUNDINGS = 12
 
 
@@ -45,12 +44,12 @@ class Verdict(Report):
         shown = failures or sorted(measured, key=lambda c: -severity(c.error, c.allowed))
         rows = [
             (
-                c.name if c.kind == "output" else f"{c.name}{'.grad' * (c.kind == 'gradient')}",
+                f"{c.name}.grad" if c.kind == "gradient" else c.name,
                 short(c.dtype) if c.dtype else "",
                 *(f"{x:.1e}" if c.allowed else "" for x in (c.error, c.eager_error, c.allowed)),
                 c.problem or "ok",
             )
-            for c in shown[:_MOST_ROWS]
+            for c in shown[:WORST_SHOWN]
         ]
         if rows:
             columns = ("value", "dtype", "compiled>", "eager>", "allowed>", "verdict")
@@ -88,7 +87,8 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     subject, rounding = Subject(model, args, kwargs), Rounding()
     is_compiled = subject.options is not None or target.last_compilers(model) or target.compiled_parts(model)
     # As under a GradScaler: float16 gradients that have underflowed in both runs would agree whatever the fault.
-    for subject.loss_scale in (4096.0, 64.0, 1.0):
+    for scale in (4096.0, 64.0, 1.0):
+        subject.loss_scale = scale
         eager = subject.eagerly(watcher=lambda _: rounding)
         if not non_finite(eager.gradients.values()):
             break

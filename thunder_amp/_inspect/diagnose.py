@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from thunder_amp._inspect.subject import Run, Subject
-from thunder_amp._inspect.watch import LOW, Event, Findings, OverflowWatch, lost_share, non_finite
+from thunder_amp._inspect.watch import LOW, Findings, Incident, OverflowWatch, lost_share, non_finite
 from thunder_amp._policy import Policy
 
 _TOO_MUCH_LOST = 0.1
@@ -25,7 +25,7 @@ class Observation:
 @dataclass
 class Diagnosis:
     cause: str | None = None  # "overflow", "underflow", "input" or "float32"
-    event: Event | None = None
+    incident: Incident | None = None
     absorbed: bool = False  # the results are finite all the same
     flushed: dict[str, float] = field(default_factory=dict)
 
@@ -56,35 +56,43 @@ def is_broken(run: Run, exact: Run) -> bool:
     return bool(kinds - {"-inf"}) or bool(kinds and masked(run) > masked(exact))
 
 
+def _is_a_cause(incident: Incident) -> bool:
+    """It neither hands on what it was given, nor is a mask's -inf."""
+    if incident.tensor is not None:
+        return incident.kinds != {"-inf"}
+    return incident.from_finite and not incident.is_mask
+
+
 def _fault_of_float32(exact: Observation) -> Diagnosis | None:
-    events = exact.findings.events
-    made = [e for e in events if (e.kinds != {"-inf"} if e.tensor is not None else e.from_finite and not e.is_mask)]
-    if not exact.kinds - {"-inf"} and not (exact.kinds and any("-inf" in event.kinds for event in made)):
+    incidents = exact.findings.incidents
+    made = list(filter(_is_a_cause, incidents))
+    if not exact.kinds - {"-inf"} and not (exact.kinds and any("-inf" in incident.kinds for incident in made)):
         return None
     if not made:  # then the -inf that came in was no mask
-        made = [event for event in events if event.tensor is not None]
+        made = [incident for incident in incidents if incident.tensor is not None]
     elif not non_finite(exact.run.outputs.values()):  # what the forward made, it also absorbed
-        made = [event for event in made if event.phase == "backward"] or made
-    event = next(iter([e for e in made if e.tensor is not None and "nan" in e.kinds] or made or events[::-1]), None)
-    if event is not None and event.tensor is not None:
-        return Diagnosis("input", event)
+        made = [incident for incident in made if incident.phase == "backward"] or made
+    nan_inputs = [incident for incident in made if incident.tensor is not None and "nan" in incident.kinds]
+    incident = next(iter(nan_inputs or made or incidents[-1:]), None)
+    if incident is not None and incident.tensor is not None:
+        return Diagnosis("input", incident)
     # The model's own `.half()` overflows whatever autocast does.
-    return Diagnosis("overflow" if event is not None and event.dtype in LOW else "float32", event)
+    return Diagnosis("overflow" if incident is not None and incident.dtype in LOW else "float32", incident)
 
 
-def _first_overflow(low: Observation, exact: Observation, broken: bool) -> Event | None:
-    harmless = {event.key for event in exact.findings.events if event.dtype not in LOW}
+def _first_overflow(low: Observation, exact: Observation, broken: bool) -> Incident | None:
+    harmless = {incident.key for incident in exact.findings.incidents if incident.dtype not in LOW}
     mask = None
-    for event in low.findings.events:
-        if event.key in harmless:
+    for incident in low.findings.incidents:
+        if incident.key in harmless:
             continue
-        if event.is_mask:
-            mask = event
-        elif event.from_finite and (broken or event.dtype in LOW):
-            return event
+        if incident.is_mask:
+            mask = incident
+        elif incident.from_finite and (broken or incident.dtype in LOW):
+            return incident
         elif broken:
-            return mask or event
-    return (mask or next(iter(low.findings.events), None)) if broken else None
+            return mask or incident
+    return (mask or next(iter(low.findings.incidents), None)) if broken else None
 
 
 def _flushed(low: Run, exact: Run) -> dict[str, float]:
@@ -99,11 +107,11 @@ def diagnose(low: Observation, exact: Observation) -> Diagnosis:
     if low.kinds and (fault := _fault_of_float32(exact)) is not None:
         return fault
     broken = is_broken(low.run, exact.run)
-    if (event := _first_overflow(low, exact, broken)) is not None or broken:
-        return Diagnosis("overflow", event, absorbed=not broken)
+    if (incident := _first_overflow(low, exact, broken)) is not None or broken:
+        return Diagnosis("overflow", incident, absorbed=not broken)
     # A zero may also come from a ReLU that rounding tipped, so some op must be seen to flush.
     if flushes := low.findings.flushes:
         if flushed := _flushed(low.run, exact.run):
-            event = max(flushes, key=lambda event: min(event.lost, _TOO_MUCH_LOST))
-            return Diagnosis("underflow", event, flushed=flushed)
+            incident = max(flushes, key=lambda incident: min(incident.lost, _TOO_MUCH_LOST))
+            return Diagnosis("underflow", incident, flushed=flushed)
     return Diagnosis()

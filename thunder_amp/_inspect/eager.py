@@ -1,7 +1,8 @@
 """Eager execution that follows a Policy and knows, for each op of the forward and the backward, where it came from."""
 
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from thunder_amp._capture import autocast_devices, call_name, tensors_in, within
+from thunder_amp._capture import LIBRARIES, autocast_devices, call_name, within
 from thunder_amp._eager import call_overridden, modules_in
-from thunder_amp._ir import Site
+from thunder_amp._ir import Site, tensors_in
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._torch.autograd import next_node_number, number_of, running_node
+from thunder_amp._torch.frames import outward
 
-_NOT_THE_USERS = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
 _FLOAT32 = Override(torch.float32, "", True)
+
+
+def _is_in_model(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") != "thunder_amp._inspect.subject"
 
 
 class Eager(TorchFunctionMode):
@@ -40,12 +45,6 @@ class Eager(TorchFunctionMode):
         node = running_node()
         return self._nodes.get(-1 if node is None else number_of(node), (self._last, []))
 
-    def _frames(self) -> Iterator[FrameType]:
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame.f_globals.get("__name__") != "thunder_amp._inspect.subject":
-            yield frame
-            frame = frame.f_back
-
     def _modules(self, frames: list[FrameType]) -> list[tuple[str, type]]:
         stack = modules_in(frames, self.paths, learn=not self.in_backward)
         if not self.in_backward:
@@ -60,10 +59,10 @@ class Eager(TorchFunctionMode):
         name = call_name(fn)
         if getattr(fn, "__name__", "") == "__get__" or name in ("backward", "grad"):
             return fn(*args, **kwargs)
-        frames = list(self._frames())
+        frames = list(itertools.takewhile(_is_in_model, outward(sys._getframe(1))))
         modules = self._modules(frames)
         site = Site(name, module=modules[-1][0] if modules else "")
-        for packages in (_NOT_THE_USERS, ("thunder_amp",)):
+        for packages in (LIBRARIES, ("thunder_amp",)):
             if users := [frame for frame in frames if not within(frame.f_globals.get("__name__", ""), packages)]:
                 site = replace(site, filename=users[0].f_code.co_filename, line=users[0].f_lineno)
                 break

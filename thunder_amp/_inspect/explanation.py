@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-from thunder_amp._inspect.casts import Cast, Casts, Waste, path_of
+from thunder_amp._inspect.casts import Cast, Casts, Waste
 from thunder_amp._inspect.report import Report, Table, counted, family, line_of, pattern, place, short, size
 from thunder_amp._inspect.target import last_compilers
 from thunder_amp._ir import Op, Rule, Trace, Value
 from thunder_amp._jit import Compiler, Stats
+from thunder_amp._paths import join_paths
+from thunder_amp._torch.dynamo import OptimizedModule
+from thunder_amp._torch.modules import wrapped_by_dynamo
 
 _FATES = ("cached", "fused", "batched", "alone")
-_MOST_ROWS = 25  # beyond this, the calls that merely follow their inputs are not printed
+_MOST_CALLS_SHOWN = 25  # beyond this, the calls that merely follow their inputs are not printed
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ class Explanation(Report):
 
     def _headline(self) -> str:
         dtypes = ", ".join(f"{count} in {name}" for name, count in self.totals["calls_by_dtype"].items())
-        return f"{self.name}: {counted(len(self.calls), 'floating-point call')}{f' ({dtypes})' * bool(dtypes)}"
+        headline = f"{self.name}: {counted(len(self.calls), 'floating-point call')}"
+        return f"{headline} ({dtypes})" if dtypes else headline
 
     def _sections(self) -> Iterator[str | Table]:
         for phase, fates in self.totals["casts"].items():
@@ -106,7 +110,8 @@ class Explanation(Report):
         for module, line, group in groups:
             first = group[0]
             own = [x for c in group for x in casts.pop(("forward", c.module, c.call, c.filename, c.line), ())]
-            if len(groups) > _MOST_ROWS and not own and first.rule not in (Rule.AUTOCAST.value, Rule.OVERRIDE.value):
+            is_touched = own or first.rule in (Rule.AUTOCAST.value, Rule.OVERRIDE.value)
+            if len(groups) > _MOST_CALLS_SHOWN and not is_touched:
                 hidden += len(group)
                 continue
             dtypes = " → ".join(" ".join(dict.fromkeys(map(short, side))) for side in (first.inputs, first.outputs))
@@ -116,7 +121,7 @@ class Explanation(Report):
             rows.append((module, first.call, str(len(group)), dtypes, rule, fates, line))
         note = f"Not shown: {counted(hidden, 'call')} that no rule or cast touched. They are in .calls."
         columns = ("module", "call", "times>", "in → out", "rule", "casts", "line")
-        return Table("Calls in the forward", columns, rows, note * bool(hidden), headed=True)
+        return Table("Calls in the forward", columns, rows, note if hidden else "", headed=True)
 
 
 def _bytes(records: Iterable[Cast | Waste]) -> str:
@@ -139,16 +144,15 @@ def _calls(captured: Trace, prefix: str) -> Iterator[Call]:
         )
         computes = not all(part.is_view for part in op.subsymbols)
         if computes and any(dtype.is_floating_point for dtype in (*inputs, *outputs)):
-            site = op.site
-            where = site.filename, site.line
-            yield Call(path_of(site, prefix), site.call, inputs, outputs, site.rule.value, site.override, *where)
+            site, module = op.site, join_paths(prefix, op.site.module)
+            yield Call(module, site.call, inputs, outputs, site.rule.value, site.override, site.filename, site.line)
 
 
 def _unfused(finished: Trace, phase: str, prefix: str) -> Iterator[UnfusedRegion]:
     for line in finished.bound_symbols:
         if isinstance(line, Op) and (cause := getattr(line.target, "unfused_because", None)):
             site = line.subsymbols[-1].site
-            yield UnfusedRegion(phase, path_of(site, prefix), line.sym.name, cause, site.filename, site.line)
+            yield UnfusedRegion(phase, join_paths(prefix, site.module), line.sym.name, cause, site.filename, site.line)
 
 
 def _last_call(compilers: Iterable[tuple[str, Compiler]]) -> tuple[list[tuple[str, Stats]], list[EagerPart]]:
@@ -159,15 +163,20 @@ def _last_call(compilers: Iterable[tuple[str, Compiler]]) -> tuple[list[tuple[st
         if stats.last_entry is not None:
             ran.append((prefix, stats))
         elif stats.last_split is not None:
-            ran += [(_joined(prefix, path), part) for path, part in stats.last_split.compiled.items()]
+            ran += [(join_paths(prefix, path), part) for path, part in stats.last_split.compiled.items()]
             for path, reason in stats.last_split.eager.items():
-                module, site = _joined(prefix, path), reason.site
-                eager.append(EagerPart(module, reason.cause, _joined(module, site.module), site.filename, site.line))
+                module, site = join_paths(prefix, path), reason.site
+                eager.append(EagerPart(module, reason.cause, join_paths(module, site.module), site.filename, site.line))
     return ran, eager
 
 
-def _joined(*paths: str | None) -> str:
-    return ".".join(filter(None, paths))
+def _totals_by_fate(casts: list[Cast], phases: list[str]) -> dict[str, dict[str, dict[str, int]]]:
+    totals: dict[str, dict[str, dict[str, int]]] = {phase: {} for phase in phases}
+    for cast in sorted(casts, key=lambda cast: _FATES.index(cast.how)):
+        total = totals[cast.phase].setdefault(cast.how, {"count": 0, "bytes": 0})
+        total["count"] += 1
+        total["bytes"] += cast.bytes
+    return totals
 
 
 def explain(compiled: Any, /) -> Explanation:
@@ -199,16 +208,11 @@ def explain(compiled: Any, /) -> Explanation:
             casts += Casts(stats.last_backward_traces[-1], "backward", *about).listed()
             unfused += _unfused(stats.last_backward_traces[-1], "backward", prefix)
             phases.append("backward")
-    by_fate: dict[str, dict[str, dict[str, int]]] = {phase: {} for phase in phases}
-    for cast in sorted(casts, key=lambda cast: _FATES.index(cast.how)):
-        total = by_fate[cast.phase].setdefault(cast.how, {"count": 0, "bytes": 0})
-        total["count"] += 1
-        total["bytes"] += cast.bytes
     compilers = list(dict.fromkeys(compiler for _, compiler in found))
     dtypes = (next(x for x in (*call.outputs, *call.inputs) if x.is_floating_point) for call in calls)
     totals = {
         "calls_by_dtype": dict(Counter(map(short, dtypes)).most_common()),
-        "casts": by_fate,
+        "casts": _totals_by_fate(casts, phases),
         "compilations": sum(compiler.stats.cache_misses for compiler in compilers),
         "eager_calls": sum(compiler.stats.eager_calls for compiler in compilers),
     }
@@ -216,7 +220,7 @@ def explain(compiled: Any, /) -> Explanation:
     used = set(keys) if eager else {call.override for call in calls}  # what eager code used is not known
     all_stats = dict.fromkeys([*(compiler.stats for compiler in compilers), *(stats for _, stats in ran)])
     recompilations = [why for stats in all_stats for why in stats.recompilations]
-    original = getattr(compiled, "_orig_mod", compiled)
+    original = wrapped_by_dynamo(compiled) if isinstance(compiled, OptimizedModule) else compiled
     name = getattr(original, "__name__", type(original).__name__)
     unused_keys = [key for key in keys if key not in used]
     return Explanation(name, totals, calls, casts, waste, recompilations, eager, unused_keys, unfused)

@@ -10,26 +10,26 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect.diagnose import Diagnosis, Observation, diagnose, is_broken, observe
 from thunder_amp._inspect.report import family, pattern
 from thunder_amp._inspect.subject import Subject
-from thunder_amp._inspect.watch import Event
+from thunder_amp._inspect.watch import Incident
 from thunder_amp._jit import jit
 from thunder_amp._policy import Policy
 
 _MOST_TRIES = 16
 
 
-def _candidates(event: Event, roots: list[str]) -> Iterator[str]:
-    """Keys that may cover `event`, the smallest first."""
-    path = event.site.module or ""
-    if event.neighbour and event.phase == "backward" and "_to_copy" in event.operator:
-        yield event.neighbour  # a gradient is cast to the dtype of that module's output
-    if path and not (path in roots and event.neighbour):
+def _candidates(incident: Incident, roots: list[str]) -> Iterator[str]:
+    """Keys that may cover `incident`, the smallest first."""
+    path = incident.site.module or ""
+    if incident.neighbour and incident.phase == "backward" and "_to_copy" in incident.operator:
+        yield incident.neighbour  # a gradient is cast to the dtype of that module's output
+    if path and not (path in roots and incident.neighbour):
         yield path
     else:
         with contextlib.suppress(AttributeError, TypeError, ValueError):  # no op that a policy can name
-            op = getattr(torch.nn.functional, event.site.call, None) or getattr(torch.Tensor, event.site.call)
+            op = getattr(torch.nn.functional, incident.site.call, None) or getattr(torch.Tensor, incident.site.call)
             yield from Policy({op: torch.float32}).to_dict()
-    if event.neighbour:
-        yield event.neighbour
+    if incident.neighbour:
+        yield incident.neighbour
     while path:
         yield path
         path = path.rpartition(".")[0]
@@ -64,7 +64,8 @@ def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple
     tried: set[str] = set()
     now = first
     while not mended(now):
-        candidates = _candidates(now.event, subject.paths.roots) if now.event and len(tried) < _MOST_TRIES else [""]
+        incident = now.incident if len(tried) < _MOST_TRIES else None
+        candidates = _candidates(incident, subject.paths.roots) if incident else [""]
         if (path := next((path for path in candidates if path not in tried), None)) is None:
             return None
         tried.add(path)

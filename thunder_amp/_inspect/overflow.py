@@ -10,13 +10,11 @@ import torch
 from thunder_amp._inspect.diagnose import diagnose, observe
 from thunder_amp._inspect.mend import find_policy, holds_when_compiled
 from thunder_amp._inspect.plot import Range, plot_ranges, ranges_by_module
-from thunder_amp._inspect.report import Report, Table, counted, place, short
+from thunder_amp._inspect.report import WORST_SHOWN, Report, Table, counted, place, short
 from thunder_amp._inspect.subject import Subject
 from thunder_amp._inspect.watch import LOW
 from thunder_amp._policy import Policy
 from thunder_amp._torch.dispatch import is_any_autocast_enabled
-
-_MOST_ROWS = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +54,9 @@ class Overflow(Report):
 
     def _headline(self) -> str:
         made = " and ".join(self.produced).replace("nan", "NaN") or "inf or NaN"
-        where = f"{'the backward of ' * (self.phase == 'backward')}{self.op} in {place(self.module)}"
+        where = f"{self.op} in {place(self.module)}"
+        if self.phase == "backward":
+            where = f"the backward of {where}"
         if self.cause is None:
             return "No overflow or underflow, forward or backward." if self.backward_from else "No overflow."
         if self.op is None:
@@ -92,7 +92,7 @@ class Overflow(Report):
         if self.backward_from == "noise":
             yield "There is no scalar loss, so the backward began from a random gradient of length 1."
         if self.flushed:
-            worst = sorted(self.flushed.items(), key=lambda item: -item[1])[:_MOST_ROWS]
+            worst = sorted(self.flushed.items(), key=lambda item: -item[1])[:WORST_SHOWN]
             when = "" if self.cause == "underflow" else " under that policy"
             title = f"{counted(len(self.flushed), 'gradient')} flushed to zero{when}"
             note = "Scaling the loss, as torch.amp.GradScaler does, is the usual cure. So is bfloat16."
@@ -109,28 +109,29 @@ def find_overflow(model: Any, /, *args: Any, **kwargs: Any) -> Overflow:
     subject = Subject(model, args, kwargs, only_loss=True)
     low, exact = observe(subject), observe(subject, float32=True)
     found = diagnose(low, exact)
+    backward_from = "noise" if subject.made_up_gradient else "loss"
     report = Overflow(
         found.cause,
         "" if found.cause else None,
         absorbed=found.absorbed,
         flushed=found.flushed,
-        backward_from=("noise" if subject.made_up_gradient else "loss") if low.run.gradients else None,
+        backward_from=backward_from if low.run.gradients else None,
         ranges=ranges_by_module(low.findings, exact.findings),
     )
-    if (event := found.event) is not None:
+    if (incident := found.incident) is not None:
         report = replace(
             report,
-            module=event.site.module or "",
-            phase=event.phase,
-            op=event.site.call,
-            operator=event.operator,
-            dtype=event.dtype,
-            produced=sorted(event.kinds),
-            filename=event.site.filename,
-            line=event.site.line,
-            largest_input=event.largest_input,
-            largest_result=event.largest_result,
-            bad_input=None if event.tensor is None else subject.name_of(event.tensor),
+            module=incident.site.module or "",
+            phase=incident.phase,
+            op=incident.site.call,
+            operator=incident.operator,
+            dtype=incident.dtype,
+            produced=sorted(incident.kinds),
+            filename=incident.site.filename,
+            line=incident.site.line,
+            largest_input=incident.largest_input,
+            largest_result=incident.largest_result,
+            bad_input=None if incident.tensor is None else subject.name_of(incident.tensor),
         )
     if found.cause not in ("overflow", "underflow"):
         return report

@@ -2,14 +2,15 @@
 
 import contextlib
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
-from thunder_amp._capture import tensors_in, written_by
+from thunder_amp._capture import written_by
+from thunder_amp._ir import tensors_in
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
 from thunder_amp._torch.storage import storage_of
@@ -90,8 +91,7 @@ def preserved(outside: OutsideTensors, modules: Iterable[torch.nn.Module], argum
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.callback(np.random.set_state, np.random.get_state())
         for undo in (*undoers, outside.restore):
             stack.callback(undo)
         yield

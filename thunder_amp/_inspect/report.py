@@ -15,6 +15,7 @@ import torch
 
 from thunder_amp._policy import Policy
 
+WORST_SHOWN = 8  # rows of a table that has the worst first
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 
 
@@ -74,7 +75,8 @@ class Report:
             head = cells("th", [name.rstrip(">") for name in section.columns], section.columns)
             body = "".join(f"<tr>{cells('td', row, section.columns)}</tr>" for row in section.rows)
             parts.append(f"<h4>{html.escape(section.title)}</h4><table><tr>{head}</tr>{body}</table>")
-            parts.append(f"<p>{html.escape(section.note)}</p>" * bool(section.note))
+            if section.note:
+                parts.append(f"<p>{html.escape(section.note)}</p>")
         return f"<div>{''.join(parts)}</div>"
 
 
@@ -134,7 +136,7 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def place(module: str | None) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture import tensors_in
 from thunder_amp._inspect.watch import LOW
+from thunder_amp._ir import tensors_in
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
 from thunder_amp._torch.storage import storage_of
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_amp._capture import autograd_nodes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect import target
 from thunder_amp._inspect.eager import Eager
 from thunder_amp._inspect.preserve import OutsideTensors, preserved
-from thunder_amp._jit import running_eagerly
-from thunder_amp._paths import ModulePaths, is_sharded, named_arguments
+from thunder_amp._inspect.watch import LOW
+from thunder_amp._jit import is_wrapped, running_eagerly
+from thunder_amp._paths import ModulePaths, is_sharded, join_paths, named_arguments
 from thunder_amp._policy import Policy, require_matches
 from thunder_amp._torch import pytree
 from thunder_amp._torch.autograd import run_engine
@@ -50,21 +52,14 @@ def flatten(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
 
 
 def _has_reentrant_checkpoint(roots: list[Tensor]) -> bool:
-    nodes, seen = [x.grad_fn for x in roots], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
+    return any(node.name() == "CheckpointFunctionBackward" for node in autograd_nodes(roots))
 
 
 @contextlib.contextmanager
 def _float32_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A batch norm that was given float32 copies of its 16-bit statistics would update the copies."""
     buffers = [x for module in modules for x in module.buffers(recurse=False) if type(x) is Tensor]
-    narrow = [(x, x.data) for x in buffers if x.dtype in (torch.float16, torch.bfloat16)]
+    narrow = [(x, x.data) for x in buffers if x.dtype in LOW]
     try:
         for buffer, data in narrow:
             buffer.data = data.float()
@@ -88,7 +83,7 @@ class Subject:
             raise TypeError(f"Expected a module or a function, followed by its arguments, not {type(model).__name__}.")
         target.settle(model)
         self.plain, self.options = target.plain(model), target.given_options(model)
-        self.is_wrapped = target.is_wrapped(model)
+        self.is_wrapped = is_wrapped(model)
         self._in_eager = model if self.is_wrapped else self.plain
         self.policy = Policy((self.options or {}).get("policy") or {})
         self.paths = ModulePaths.reached_by(self.plain, args, kwargs)
@@ -117,7 +112,7 @@ class Subject:
         for path, module in self.paths.modules.items():
             for name, x in (*own_parameters(module).items(), *own_buffers(module).items(), *vars(module).items()):
                 if isinstance(x, Tensor):
-                    self._names.setdefault(id(x), f"{path}.{name}".lstrip("."))
+                    self._names.setdefault(id(x), join_paths(path, name))
 
     def name_of(self, tensor: Tensor) -> str:
         if id(tensor) not in self._names:

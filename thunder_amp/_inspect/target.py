@@ -7,7 +7,8 @@ import torch
 
 from thunder_amp._capture import uncompiled
 from thunder_amp._dynamo import compilers_of, options_of
-from thunder_amp._jit import CompiledModule, Compiler, compiler_of, original_of
+from thunder_amp._jit import CompiledModule, Compiler, compiler_of, forward_of, original_of
+from thunder_amp._paths import join_paths
 from thunder_amp._torch.dynamo import OptimizedModule
 from thunder_amp._torch.modules import wrapped_by_dynamo
 
@@ -17,15 +18,14 @@ def last_compilers(model: Any, prefix: str = "") -> list[tuple[str, Compiler]]:
     found = compilers_of(model) or list(filter(None, [compiler_of(model)]))
     if found or not isinstance(model, torch.nn.Module):
         return [(prefix, compiler) for compiler in found]
-    children = ((f"{prefix}.{name}".lstrip("."), child) for name, child in model.named_children())
+    children = ((join_paths(prefix, name), child) for name, child in model.named_children())
     return [pair for path, child in children for pair in last_compilers(child, path)]
 
 
 def given_options(model: Any) -> Mapping[str, Any] | None:
     """The options that `model` was compiled with. None if it is not compiled as a whole."""
     if isinstance(model, CompiledModule):  # its compiler may be that of just one part
-        given: Mapping[str, Any] = model._twin_forward.given
-        return given
+        return forward_of(model).given
     options = options_of(model)
     if options is None and (compiler := compiler_of(model)) is not None:
         return compiler.options.given
@@ -48,13 +48,8 @@ def plain(model: Any) -> Any:
     return model if original is None else plain(original)
 
 
-def is_wrapped(model: Any) -> bool:
-    """Whether a compiled module's `forward` has been put inside something, such as the region that accelerate opens."""
-    return isinstance(model, CompiledModule) and model._twin_override is not None
-
-
 def settle(model: Any) -> None:
     """A compiled module's first call may compile its sharded parts in place. A report would undo that with the rest."""
     for module in compiled_parts(model):
-        if isinstance(module, CompiledModule) and not module._twin_forward.is_settled:
-            module._twin_forward._settle()
+        if isinstance(module, CompiledModule) and not forward_of(module).is_settled:
+            forward_of(module).settle()

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture import substitute, tensors_in, written_by
+from thunder_amp._capture import written_by
 from thunder_amp._inspect.eager import Eager
 from thunder_amp._inspect.preserve import OutsideTensors
-from thunder_amp._ir import Site, leaves
+from thunder_amp._ir import Site, leaves, substitute, tensors_in
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes, suspended_dispatch_modes
+from thunder_amp._torch.overloads import is_random
 
 Tensor = torch.Tensor
 
@@ -22,7 +23,7 @@ _NEAR_SUBNORMAL = 1e-3  # if a tensor's largest value is above this, little of i
 
 
 @dataclass
-class Event:
+class Incident:
     """An op that made a kind of value that it was not given, or that lost small ones."""
 
     phase: str
@@ -46,8 +47,8 @@ class Event:
 
 @dataclass
 class Findings:
-    events: list[Event] = field(default_factory=list)
-    flushes: list[Event] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    flushes: list[Incident] = field(default_factory=list)
     # By phase and site: the typical and the largest magnitude, and whether a result had 16 bits.
     ranges: dict[tuple[str, Site], tuple[float, float]] = field(default_factory=dict)
     low_sites: set[tuple[str, Site]] = field(default_factory=set)
@@ -84,7 +85,7 @@ class OverflowWatch(TorchDispatchMode):
         self._eager, self._outside, self._findings = eager, outside, findings
         self._read: set[int] = set()
         self._last_low: list[str | None] = [None, None]  # the last two modules that returned 16 bits
-        self._without_neighbour: list[Event] = []
+        self._without_neighbour: list[Incident] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,14 +104,14 @@ class OverflowWatch(TorchDispatchMode):
     def _where(self) -> tuple[str, Site]:
         return "backward" if self._eager.in_backward else "forward", self._eager.site()
 
-    def _event(self, operator: Any, dtype: torch.dtype, **more: Any) -> Event:
-        event = Event(*self._where(), str(operator), dtype)
-        vars(event).update(more)
+    def _incident(self, operator: Any, dtype: torch.dtype, **more: Any) -> Incident:
+        phase, site = self._where()
+        incident = Incident(phase, site, str(operator), dtype, **more)
         if self._eager.in_backward:  # the module that it takes its input from comes next
-            self._without_neighbour.append(event)
+            self._without_neighbour.append(incident)
         else:
-            event.neighbour = next((path for path in reversed(self._last_low) if path != event.site.module), None)
-        return event
+            incident.neighbour = next((path for path in reversed(self._last_low) if path != incident.site.module), None)
+        return incident
 
     def _look_at_inputs(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if not self._eager.float32 or self._eager.in_backward or operator is torch.ops.aten.lift_fresh.default:
@@ -119,13 +120,13 @@ class OverflowWatch(TorchDispatchMode):
             if id(x) not in self._read and self._outside.existed(x):
                 self._read.add(id(x))
                 if kinds := non_finite([x]):
-                    self._findings.events.append(self._event(operator, x.dtype, kinds=kinds, tensor=x))
+                    self._findings.incidents.append(self._incident(operator, x.dtype, kinds=kinds, tensor=x))
 
     def _look_at_results(self, operator: Any, given: Any, results: list[Tensor]) -> None:
         module = self._eager.site().module or ""
-        for event in [event for event in self._without_neighbour if event.site.module != module]:
-            event.neighbour = module
-            self._without_neighbour.remove(event)
+        for incident in [incident for incident in self._without_neighbour if incident.site.module != module]:
+            incident.neighbour = module
+            self._without_neighbour.remove(incident)
         for index, x in enumerate(results):
             low, high = _extremes(x)
             if not (math.isfinite(low) and math.isfinite(high)):
@@ -140,7 +141,7 @@ class OverflowWatch(TorchDispatchMode):
                 self._last_low = [self._last_low[-1], module]
 
     def _in_float32(self, operator: Any, given: Any, index: int) -> Tensor | None:
-        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.__name__:
+        if is_random(operator) and "attention" not in operator.__name__:
             return None
         args, kwargs = substitute(lambda x: x.float() if getattr(x, "dtype", None) in LOW else x, given)
         kwargs = {**kwargs, "dtype": torch.float32} if kwargs.get("dtype") in LOW else kwargs
@@ -156,17 +157,17 @@ class OverflowWatch(TorchDispatchMode):
             return
         lowest = min((_extremes(y)[0] for y in _floats(given)), default=0.0)
         is_mask = kinds == {"-inf"} and lowest <= 0.99 * torch.finfo(x.dtype).min
-        event = self._event(operator, x.dtype, kinds=kinds, from_finite=not inherited, is_mask=is_mask)
-        event.largest_input = _largest(_floats(given))
+        incident = self._incident(operator, x.dtype, kinds=kinds, from_finite=not inherited, is_mask=is_mask)
+        incident.largest_input = _largest(_floats(given))
         if x.dtype in LOW and (exact := self._in_float32(operator, given, index)) is not None:
-            event.largest_result = None if non_finite([exact]) else _largest([exact])
-        self._findings.events.append(event)
+            incident.largest_result = None if non_finite([exact]) else _largest([exact])
+        self._findings.incidents.append(incident)
 
     def _note_flush(self, operator: Any, given: Any, x: Tensor, index: int) -> None:
         if not x.all() and (exact := self._in_float32(operator, given, index)) is not None:
             if (lost := lost_share(x, exact)) > 0.01:
                 sizes = {"largest_input": _largest(_floats(given)), "largest_result": _largest([exact])}
-                self._findings.flushes.append(self._event(operator, x.dtype, lost=lost, **sizes))
+                self._findings.flushes.append(self._incident(operator, x.dtype, lost=lost, **sizes))
 
     def _note_range(self, x: Tensor, low: float, high: float) -> None:
         if not (_MASK < low and math.isfinite(high)):

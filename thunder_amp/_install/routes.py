@@ -9,7 +9,7 @@ import torch
 from thunder_amp._dynamo import CompiledGraph
 from thunder_amp._install.options import for_us, need_for_stock
 from thunder_amp._install.stock import as_thunder_module, compile_on_stock, with_notice, with_stock_in_reserve
-from thunder_amp._jit import DEFAULT_TRANSFORM, CompiledModule, jit
+from thunder_amp._jit import DEFAULT_TRANSFORM, CompiledModule, forward_of, jit
 from thunder_amp._patches import entry
 from thunder_amp._transforms import AutocastTransform
 
@@ -44,8 +44,8 @@ def _jit(fn: Any, /, **options: Any) -> Any:
     if (why := need_for_stock(options)) is not None:
         return compile_on_stock(fn, options, why)
     compiled = jit(fn, **for_us(options))
-    if isinstance(compiled, torch.nn.Module):
-        forward: Any = compiled._twin_forward
+    if isinstance(compiled, CompiledModule):
+        forward = forward_of(compiled)
         if forward.whole is not None:
             forward.whole = with_stock_in_reserve(forward.whole, forward.module.forward, options)
         return compiled

@@ -11,7 +11,7 @@ from thunder.core.transform_common import Transform
 from thunder_amp._errors import ThunderOnlyError, summary
 from thunder_amp._install.options import for_stock
 from thunder_amp._install.transforms import raised_by
-from thunder_amp._jit import CompiledModule, original_of
+from thunder_amp._jit import CompiledModule, forward_of, original_of
 from thunder_amp._patches.entry import stock_jit
 from thunder_amp._torch.dispatch import is_any_autocast_enabled
 
@@ -49,7 +49,7 @@ def compile_on_stock(fn: Any, options: Mapping[str, Any], why: str) -> Any:
 
 def as_thunder_module(twin: CompiledModule) -> Any:
     """It keeps the options that are ours, so that a transform which cannot go with them is an error."""
-    given = twin._twin_forward.given
+    given = forward_of(twin).given
     return stock_jit(original_of(twin), **{**given, **for_stock(given)})
 
 

@@ -3,8 +3,10 @@
 from thunder_amp._ir.analysis import Storages, eliminate_dead_code
 from thunder_amp._ir.building import Builder, Flow, dense_meta, in_dependency_order, product, replaced
 from thunder_amp._ir.layout import wrapped
-from thunder_amp._ir.ops import CastReason, Op, Rule, Site, leaves, map_leaves, out_of_place
+from thunder_amp._ir.ops import Op, flat
+from thunder_amp._ir.sites import CastReason, Rule, Site
 from thunder_amp._ir.trace import Trace
+from thunder_amp._ir.trees import dtypes_in, leaves, map_leaves, substitute, tensors_in
 from thunder_amp._ir.values import FLOAT_PREFIX, SIZE_FUNCTIONS, Handle, Named, Names, Number, TensorMeta, Value
 
 __all__ = [
@@ -25,12 +27,15 @@ __all__ = [
     "Trace",
     "Value",
     "dense_meta",
+    "dtypes_in",
     "eliminate_dead_code",
+    "flat",
     "in_dependency_order",
     "leaves",
     "map_leaves",
-    "out_of_place",
     "product",
     "replaced",
+    "substitute",
+    "tensors_in",
     "wrapped",
 ]

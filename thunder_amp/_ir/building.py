@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from thunder_amp._ir.ops import Op, Site, leaves
+from thunder_amp._ir.ops import Op
+from thunder_amp._ir.sites import Site
 from thunder_amp._ir.trace import Trace
 from thunder_amp._ir.values import Names, Number, Size, TensorMeta, Value
+from thunder_amp._torch.pytree import tree_leaves
 
 
 class Flow:
@@ -46,7 +48,8 @@ def product(*sizes: Size) -> Size:
     example: int | None = constant
     for number in numbers:
         example = None if example is None or number.example is None else example * number.example
-    code = "*".join([str(constant)] * (constant != 1) + [f"({number.name})" for number in numbers])
+    factors = [f"({number.name})" for number in numbers]
+    code = "*".join(factors if constant == 1 else [str(constant), *factors])
     return Number(code, tuple(sorted({symbol for number in numbers for symbol in number.symbols})), example)
 
 
@@ -99,7 +102,7 @@ class Builder:
 
     def pointwise(self, target: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None) -> Value:
         """The result has the dtype of the last tensor among `args`, unless one is given."""
-        tensors = [x.meta for x in leaves(args) if isinstance(x, Value)]
+        tensors = [x.meta for x in tree_leaves(args) if isinstance(x, Value)]
         columns = itertools.zip_longest(*(meta.shape[::-1] for meta in tensors), fillvalue=1)
         shape = [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
         output: Value = self.call(target, args, self.value(shape, dtype or tensors[-1].dtype))

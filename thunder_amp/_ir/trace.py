@@ -11,8 +11,9 @@ from thunder.core.proxies import Proxy
 from thunder.core.trace import TraceCtx, TraceProvenance
 
 from thunder_amp._ir.layout import wrapped
-from thunder_amp._ir.ops import Op, leaves
+from thunder_amp._ir.ops import Op
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Named, Names
+from thunder_amp._torch.pytree import tree_leaves
 
 
 def _with_module_headers(lines: Iterable[Any]) -> Iterator[Any]:
@@ -62,7 +63,7 @@ class Trace(TraceCtx):
     @functools.cached_property
     def values(self) -> dict[str, Named]:
         """Every input and every op's output, by name."""
-        defined = leaves((self.args, [op.outputs for op in self.ops]))
+        defined = tree_leaves((self.args, [op.outputs for op in self.ops]))
         return {x.name: x for x in defined if isinstance(x, Proxy)}
 
     def python(self, *, print_depth: int = 1, include_decorators: bool = False) -> str:

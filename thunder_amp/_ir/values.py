@@ -17,6 +17,7 @@ from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 
 from thunder_amp._errors import UnsupportedError
+from thunder_amp._torch.storage import is_dense
 from thunder_amp._torch.tracing import PythonPrinter
 
 # What the code of a Number may call. These take ints as well as SymInts.
@@ -106,7 +107,9 @@ Size = int | Number
 
 
 def _example(size: Size) -> int:
-    return size if isinstance(size, int) else _UNKNOWN_SIZE if size.example is None else size.example
+    if isinstance(size, int):
+        return size
+    return _UNKNOWN_SIZE if size.example is None else size.example
 
 
 @dataclass(frozen=True)
@@ -152,13 +155,7 @@ class TensorMeta:
 
     @property
     def dense(self) -> bool:
-        """Whether the elements fill a block of memory without gaps or overlaps."""
-        expected = 1
-        for stride, size in sorted(zip(map(_example, self.strides), self.example_shape, strict=False)):
-            if size != 1 and stride != expected:
-                return False
-            expected *= size
-        return self.strided
+        return self.strided and is_dense(self.example_shape, tuple(map(_example, self.strides)))
 
     def evaluate(self, symbols: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         """The shape and the strides, given the symbols' values."""

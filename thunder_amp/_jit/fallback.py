@@ -19,15 +19,10 @@ from thunder_amp._jit.options import Options
 from thunder_amp._jit.refusal import Reason
 from thunder_amp._jit.stats import Split, Stats
 from thunder_amp._jit.twin import original_of
-from thunder_amp._paths import ModulePaths
-from thunder_amp._policy import Policy, policy_within, require_matches
+from thunder_amp._paths import ModulePaths, join_paths
+from thunder_amp._policy import ModuleStack, Policy, policy_within, require_matches
 from thunder_amp._torch.frames import MODULE_CALL
-from thunder_amp._torch.modules import (
-    children_of,
-    has_only_forward_hooks,
-    own_parameters,
-    plain_call_of,
-)
+from thunder_amp._torch.modules import children_of, has_only_forward_hooks, own_parameters, plain_call_of
 
 if TYPE_CHECKING:
     from thunder_amp._jit.compiler import Compiler
@@ -69,7 +64,8 @@ class Fallback:
             return self._run_graph(call.fn, call.args)
         paths = self._paths(call, reason)
         owner = getattr(call.fn, "__self__", None)
-        stretch = Stretch(paths, self._options.policy, [("", type(owner))] * isinstance(owner, torch.nn.Module))
+        modules: ModuleStack = [("", type(owner))] if isinstance(owner, torch.nn.Module) else []
+        stretch = Stretch(paths, self._options.policy, modules)
         if compile_parts:
             stretch.parts, stretch.call_part = _worth_compiling(paths), functools.partial(self._call_part, split)
         return stretch.start(call.fn, *call.args, **call.kwargs)
@@ -79,7 +75,7 @@ class Fallback:
         if reason.key in self._told:
             return
         if split is None or not split.has_warned:
-            module = ".".join(filter(None, (path, reason.site.module)))
+            module = join_paths(path, reason.site.module)
             where = f"the module {module!r} of {self._name}" if module else self._name
             site, line = reason.site, "" if reason.site.filename is None else f", at {reason.site}"
             message = f"Code in {where} runs eagerly{line}. {reason.cause} {_WHAT_NOW}"
@@ -159,9 +155,8 @@ class PartFallback:
         if not compile_parts:
             return replace(stretch, call_part=None).run(*call)
         fn: Any = call.fn
-        if getattr(fn, "__code__", None) is MODULE_CALL and has_only_forward_hooks(
-            fn.__self__
-        ):  # they may be the cause
+        is_module_call = getattr(fn, "__code__", None) is MODULE_CALL
+        if is_module_call and has_only_forward_hooks(fn.__self__):  # they may be the cause
             return stretch.run_hooks(fn.__self__, call.args, call.kwargs)
         return stretch.run(*call)
 

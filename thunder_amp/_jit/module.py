@@ -55,7 +55,7 @@ def _set_forward(twin: torch.nn.Module, forward: Any) -> None:
     twin.forward = forward
 
 
-class _ModuleForward:
+class ModuleForward:
     """Traces the whole module, unless an engine for several processes must run between its parts."""
 
     def __init__(self, module: torch.nn.Module, given: Mapping[str, Any]) -> None:
@@ -79,7 +79,7 @@ class _ModuleForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_settled:
-            self._settle()
+            self.settle()
         self.last_generator = None
         forward = self.whole if self.first_part is None else self.module.forward
         return forward(*args, **kwargs) if self.around is None else self.around(forward, args, kwargs)
@@ -102,17 +102,29 @@ class _ModuleForward:
             yield
 
     @torch.compiler.disable
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """At the first call, since fully_shard may come after compilation."""
         if paths := _distributed_parts(self.module):
             self.first_part = compile_in_place(self.module, paths, self.given)[0]
+            shown = [*paths[:3], "..."] if len(paths) > 3 else paths
             warnings.warn(
                 f"{type(self.module).__name__} holds modules that talk to other processes, which no trace can span. "
-                f"Those ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)}) are now compiled in place, and the code "
+                f"Those ({', '.join(shown)}) are now compiled in place, and the code "
                 "around them runs eagerly. To choose the parts yourself, compile them instead of the whole.",
                 stacklevel=2,
             )
         self.is_settled = True
+
+
+def forward_of(twin: CompiledModule) -> ModuleForward:
+    """A twin has no public attributes of its own, since they could hide the module's."""
+    forward: ModuleForward = twin._twin_forward
+    return forward
+
+
+def is_wrapped(model: Any) -> bool:
+    """Whether a compiled module's `forward` has been put inside something, such as the region that accelerate opens."""
+    return isinstance(model, CompiledModule) and model._twin_override is not None
 
 
 def _distributed_parts(module: torch.nn.Module) -> list[str]:
@@ -135,7 +147,7 @@ def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.n
         raise UnsupportedError("A TorchScript module has no Python to trace. Compile the module that it was made of.")
     if is_compiled_in_place(module):
         raise UnsupportedError(f"This {type(module).__name__} is already compiled in place by its compile() method.")
-    return make_twin(_Copyable, module, _ModuleForward(module, given))
+    return make_twin(_Copyable, module, ModuleForward(module, given))
 
 
 def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping[str, Any]) -> list[torch.nn.Module]:
@@ -148,7 +160,7 @@ def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping
     for path, part in parts.items():
         options = {**given, "policy": _policy_within(policy, path, part)} if policy else dict(given)
         if id(part) not in twins:
-            is_current = isinstance(part, CompiledModule) and part._twin_forward.given == options
+            is_current = isinstance(part, CompiledModule) and forward_of(part).given == options
             twins[id(part)] = part if is_current else compile_module(part, options)
     for path, part in parts.items():
         parent, _, name = path.rpartition(".")

@@ -1,7 +1,7 @@
 """What the frames of torch's own Python functions say about the code that runs below them."""
 
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ _CHECKPOINTS = vars(torch.utils.checkpoint)  # releases differ in which of its f
 _REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 _DISABLED = torch.compiler.disable(lambda: None).__code__
 _DISABLED_BY_TORCH = torch.utils.checkpoint.checkpoint.__code__
+
+
+def outward(frame: FrameType | None, until: CodeType | None = None) -> Iterator[FrameType]:
+    """A frame and its callers, as far as the last one inside a call of `until`."""
+    while frame is not None and frame.f_code is not until:
+        yield frame
+        frame = frame.f_back
 
 
 def recomputations(frames: Sequence[FrameType]) -> Iterator[tuple[int, Any, str]]:

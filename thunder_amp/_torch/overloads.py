@@ -1,19 +1,41 @@
 """An operator's schema and name, and its siblings."""
 
+import functools
 from operator import attrgetter
+from typing import Any
 
-from thunder_amp._torch.dispatch import OpOverload, has_kernel
+import torch
+
+from thunder_amp._torch.dispatch import OpOverload, OpOverloadPacket, has_kernel
 
 schema_of = attrgetter("_schema")
 bare_call_of = attrgetter("_op")  # the C function, without the overload's Python round it
 qualified_name = attrgetter("_qualified_op_name")  # a packet's, such as "aten::add"
 
 
+def _parameters(operator: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+
+
+def _overload_with(parameters: list[tuple[str, str]], packet: OpOverloadPacket) -> OpOverload | None:
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((overload for overload in overloads if _parameters(overload) == parameters), None)
+
+
 def out_variant(operator: OpOverload) -> OpOverload | None:
     """The overload with the same arguments and `out=`, if the CPU has a kernel that really writes there."""
-    wanted = [*((x.name, str(x.type)) for x in operator._schema.arguments), ("out", "Tensor")]
-    packet = operator.overloadpacket
-    for overload in (getattr(packet, name) for name in packet.overloads()):
-        if [(x.name, str(x.type)) for x in overload._schema.arguments] == wanted:
-            return overload if has_kernel(overload.name(), "CPU") else None
-    return None
+    found = _overload_with([*_parameters(operator), ("out", "Tensor")], operator.overloadpacket)
+    return found if found is not None and has_kernel(found.name(), "CPU") else None
+
+
+@functools.cache
+def out_of_place(operator: OpOverload) -> Any:
+    """The ATen operator that takes the same arguments as an in-place one, or None. Overloads' names do not pair up."""
+    name = operator.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-1], None) if operator.namespace == "aten" and name.endswith("_") else None
+    return None if packet is None else _overload_with(_parameters(operator), packet)
+
+
+def is_random(target: Any) -> bool:
+    """Whether it is an operator that may draw random numbers."""
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+ABOUT_MEMORY = ("_version", "_base")  # attributes that tell of writes and of views
+
 write_count: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # it raises for an inference tensor
 is_view = torch.Tensor._is_view
 assert_on_device = torch._assert_async

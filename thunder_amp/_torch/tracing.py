@@ -19,6 +19,7 @@ __all__ = [
     "detect_fake_mode",
     "enter_autocast",
     "exit_autocast",
+    "first_name_of",
     "infer_size",
     "is_all_true",
     "marked_dims",
@@ -39,6 +40,11 @@ exit_autocast = torch.amp._exit_autocast
 pack_padded_sequence = torch._pack_padded_sequence
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
+
+
+def first_name_of(symbol: torch.SymInt) -> str:
+    """The one that it was made with. Torch may since have found it equal to another, or to a constant."""
+    return str(symbol.node._expr)
 
 
 def marked_dims(tensor: torch.Tensor) -> set[int]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code, map_leaves, out_of_place
+from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._torch.overloads import schema_of
+from thunder_amp._torch.overloads import out_of_place, schema_of
+from thunder_amp._torch.pytree import tree_map
 from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
@@ -135,4 +136,4 @@ def _share_casts(trace: Trace, weights: dict[str, str]) -> Trace:
                     renames[op.output.name] = shared
                     continue
         ops.append(op)
-    return trace.derive("", ops, map_leaves(lambda x: x if x is None else renames.get(x.name, x), trace.results))
+    return trace.derive("", ops, tree_map(lambda x: x if x is None else renames.get(x.name, x), trace.results))

@@ -10,6 +10,7 @@ import torch
 from thunder_amp._capture import Capture, OpaqueCall, OpStep, get_random_state
 from thunder_amp._ir import Number, Op, Value
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import is_random
 
 aten = torch.ops.aten
 
@@ -40,7 +41,7 @@ def opaque_call_of(op: Op) -> OpaqueCall | None:
 
 
 def _draws(op: Op) -> bool:
-    return opaque_call_of(op) is not None or torch.Tag.nondeterministic_seeded in getattr(operator_of(op), "tags", ())
+    return opaque_call_of(op) is not None or is_random(operator_of(op))
 
 
 class Planner:

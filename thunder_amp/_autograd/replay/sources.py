@@ -8,9 +8,9 @@ import torch
 from thunder_amp._autograd.replay.graph import Replay
 from thunder_amp._autograd.replay.meetings import Meetings
 from thunder_amp._autograd.replay.plan import Planner
-from thunder_amp._capture import Capture, RandomState, flat, get_random_state
+from thunder_amp._capture import Capture, RandomState, get_random_state
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Trace, Value
+from thunder_amp._ir import Trace, Value, flat
 from thunder_amp._torch.autograd import outside_vmap, place_in_graph, versions_of
 
 

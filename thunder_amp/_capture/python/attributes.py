@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python.effects import Effects
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING, MODULE_MEMBERS, Guards, Source
-from thunder_amp._capture.python.literals import NUMBER_TYPES, concrete, is_literal
+from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._capture.python.journal import CONTAINERS
+from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
 from thunder_amp._state import real_tensors
 from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.modules import MODULE_MEMBERS
+from thunder_amp._torch.tensors import ABOUT_MEMORY
 from thunder_amp._torch.tracing import FakeTensor
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -150,14 +153,11 @@ class Attributes:
         if source is not None and id(obj) not in self._namespaces:
             if issubclass(kind, types.ModuleType):
                 known = self._guards.adopt(namespace, source.path)
-            else:
-                plain = type(find(kind, "__getattribute__")[0]) is not types.FunctionType
-                code = (
-                    f"{source.variable}.__dict__"
-                    if plain
-                    else f"object.__getattribute__({source.variable}, '__dict__')"
-                )
+            elif type(find(kind, "__getattribute__")[0]) is types.FunctionType:
+                code = f"object.__getattribute__({source.variable}, '__dict__')"
                 known = self._guards.alias(code, namespace, source.path)
+            else:
+                known = self._guards.alias(f"{source.variable}.__dict__", namespace, source.path)
             known.attributes = True
             self._namespaces[id(obj)] = known
         return namespace
@@ -173,7 +173,9 @@ class Attributes:
             return self._of_tensor(obj, name)
         if kind in NUMBER_TYPES and (name == "__class__" or not hasattr(kind, name)):
             plain = NUMBER_TYPES[kind]  # a symbol passes for the number that it stands for
-            return plain if name == "__class__" else getattr(concrete(obj) if hasattr(plain, name) else plain(), name)
+            if name == "__class__":
+                return plain
+            return getattr(concrete(obj) if hasattr(plain, name) else plain(), name)
         if kind is super:
             return self._of_super(obj, name)
         if issubclass(kind, type):
@@ -195,11 +197,9 @@ class Attributes:
                 raise
         if fallback is torch.nn.Module.__getattr__:
             return self.member(obj, name)
-        return (
-            self._call(self.of_class(kind, "__getattr__"), obj, name)
-            if is_interpreted(fallback)
-            else self._natively(obj, name)
-        )
+        if is_interpreted(fallback):
+            return self._call(self.of_class(kind, "__getattr__"), obj, name)
+        return self._natively(obj, name)
 
     def get_plainly(self, obj: Any, name: str) -> Any:
         """`object.__getattribute__`."""
@@ -266,7 +266,7 @@ class Attributes:
         kind = torch.Tensor if is_fake else type(original)
         if name == "__class__":
             return kind
-        if name in ("_version", "_base"):
+        if name in ABOUT_MEMORY:
             return self._call(of_memory, tensor, name)
         found = find(kind, name)[0]
         if (source := self._guards.source(original)) is not None:

@@ -4,20 +4,20 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
-from thunder_amp._capture.backward import autograd_nodes
-from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.literals import MISSING
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.python.torch_api import TorchApi
 from thunder_amp._capture.tensors.checkpoint import checkpoint
 from thunder_amp._capture.tensors.fakes import Input
+from thunder_amp._capture.tensors.history import autograd_nodes
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import UnsupportedError, refusal
 from thunder_amp._ir import leaves
 from thunder_amp._torch.autograd import HOOKS_OF_TENSOR
 from thunder_amp._torch.dispatch import no_function_modes
@@ -25,10 +25,6 @@ from thunder_amp._torch.pytree import tree_map_only
 
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
 _TRANSFORMS = ("torch._functorch", "torch.func", "torch.autograd.functional")
-
-
-def _refuse(what: str, /, *_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError(f"{what} cannot be traced.")
 
 
 class AutogradApi:
@@ -44,23 +40,23 @@ class AutogradApi:
         if fn is torch.autograd.function.FunctionCtx.set_materialize_grads:
             return self._set_materialize_grads
         if fn is torch.is_grad_enabled and self._reentrant_depth and not self._is_torch_asking():
-            return functools.partial(_refuse, "Asking for grad mode inside a reentrant checkpoint")
+            return refusal("Asking for grad mode inside a reentrant checkpoint")
         if fn is torch.autograd.grad:
             return self._grad
         if fn is torch.autograd.graph.saved_tensors_hooks.__enter__:
-            return functools.partial(_refuse, "Hooks for saved tensors")
+            return refusal("Hooks for saved tensors")
         if type(fn) is types.FunctionType:
             if within(home(fn), _TRANSFORMS) and not is_interpreted(fn):
                 return functools.partial(self._transform, fn)
             if fn is torch.autograd.graph.register_multi_grad_hook:
-                return functools.partial(_refuse, "A hook on several gradients")
+                return refusal("A hook on several gradients")
         elif type(fn) is types.BuiltinFunctionType:  # in some releases `apply` is one
             owner = fn.__self__
             if fn.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
                 return functools.partial(self._apply, owner)
         elif type(fn) is types.MethodDescriptorType and fn.__name__ in ("register_hook", "register_prehook"):
             if args and isinstance(args[0], torch.autograd.graph.Node):
-                return functools.partial(_refuse, "A hook on a grad_fn")
+                return refusal("A hook on a grad_fn")
         return None
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +114,7 @@ class AutogradApi:
         given = inspect.signature(torch.autograd.grad).bind(*args, **kwargs).arguments
         outputs, asked = ([self._recorder.fake(x) for x in leaves(given[name])] for name in ("outputs", "inputs"))
         if not all(isinstance(x, torch.Tensor) for x in (*outputs, *asked)):
-            _refuse("A gradient of or for a GradientEdge")
+            raise UnsupportedError("A gradient of or for a GradientEdge cannot be traced.")
         inputs = [source for source in self._recorder.fakes.inputs.values() if source.edge is not None]
         with no_function_modes():
             nodes = autograd_nodes(outputs)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_amp._capture.python import facts
-from thunder_amp._capture.python.guards import MISSING, Guards, Source
+from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import base_container
-from thunder_amp._capture.python.literals import is_literal
+from thunder_amp._capture.python.literals import MISSING, is_literal
 
 if TYPE_CHECKING:
     from thunder_amp._capture.python.machine import Machine
@@ -81,9 +81,9 @@ def call_method(
         return machine.effects.mutate(source, list.__setitem__, (slice(None), sorted(container, **kwargs)), {})
     if name == "clear":
         source.contents_guarded = True  # nothing that it held can be read any more
-    return machine.effects.mutate(
-        source, method, tuple(int(x) if isinstance(x, torch.SymInt) and name == "pop" else x for x in args), kwargs
-    )
+    if name == "pop":
+        args = tuple(int(x) if isinstance(x, torch.SymInt) else x for x in args)
+    return machine.effects.mutate(source, method, args, kwargs)
 
 
 def _read_one(guards: Guards, source: Source, name: str, key: Any) -> Any:
@@ -95,9 +95,8 @@ def _read_one(guards: Guards, source: Source, name: str, key: Any) -> Any:
         length = base_container(container).__len__(container)
         return facts.element(guards, source, int(key), may_vary=True) if -length <= key < length else MISSING
     if name == "__contains__" and is_literal(key):
-        if isinstance(container, (set, frozenset)) or all(
-            map(is_literal, base_container(container).__iter__(container))
-        ):
+        items = base_container(container).__iter__(container)
+        if isinstance(container, (set, frozenset)) or all(map(is_literal, items)):
             return facts.contains(guards, source, key)
     return MISSING
 
@@ -132,12 +131,16 @@ def _pop(machine: "Machine", container: dict[Any, Any], key: Any, *default: Any)
     return default[0]
 
 
+def _delitem(machine: "Machine", container: dict[Any, Any], key: Any) -> None:
+    _pop(machine, container, key)
+
+
 _BY_KEY: dict[str, Callable[..., Any]] = {
     "get": _get,
     "__getitem__": _getitem,
     "__contains__": lambda machine, container, key: machine.guards.item(container, key) is not MISSING,
     "__setitem__": lambda machine, container, key, value: machine.effects.store(container, key, value),
-    "__delitem__": lambda machine, container, key: (_pop(machine, container, key), None)[1],
+    "__delitem__": _delitem,
     "setdefault": _setdefault,
     "pop": _pop,
 }

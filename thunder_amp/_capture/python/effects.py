@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from thunder_amp._capture.python.guards import MISSING, Guards, Source
+from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import Journal, base_container, copy_of, has_same_items
+from thunder_amp._capture.python.literals import MISSING
 from thunder_amp._errors import UnsupportedError
 
 

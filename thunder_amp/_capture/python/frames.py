@@ -61,6 +61,15 @@ class _Thrown(Generator[Any, Any, Any]):
 class Frame(InterpreterFrame):
     thrown: BaseException | None = None  # to be raised where a generator resumes
 
+    @property
+    def line(self) -> int | None:
+        return self.positions.lineno if self.positions else None
+
+    def placed(self, code: CodeType) -> CodeType:
+        """Code of one line, made to seem this frame's."""
+        line = self.line or self.code.co_firstlineno
+        return code.replace(co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=line)
+
     def is_delegating(self) -> bool:
         """Whether it is suspended in a `yield from`."""
         if "YIELD_FROM" in dis.opmap:
@@ -69,9 +78,7 @@ class Frame(InterpreterFrame):
 
     def get_or_make_python_frame(self) -> FrameType:
         """A real frame at this line, for tracebacks. Thunder starts a thread for each."""
-        line = self.positions and self.positions.lineno or self.code.co_firstlineno
-        code = _NOTHING.replace(co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=line)
-        frame: FrameType = FunctionType(code, {})().gi_frame
+        frame: FrameType = FunctionType(self.placed(_NOTHING), {})().gi_frame
         return frame
 
 

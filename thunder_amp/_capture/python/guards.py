@@ -12,9 +12,11 @@ from types import (
     BuiltinFunctionType,
     FunctionType,
     MappingProxyType,
+    MethodDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
+    WrapperDescriptorType,
 )
 from typing import Any
 
@@ -23,15 +25,14 @@ import torch
 from thunder_amp._capture.checks import Check, GuardStep
 from thunder_amp._capture.python.arrays import Arrays, holds_objects, is_buffer, same_array
 from thunder_amp._capture.python.journal import CONTAINERS, Journal, base_container
-from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, SINGLETONS, is_literal, same
+from thunder_amp._capture.python.literals import COMPARED, LARGEST_SYMBOL, MISSING, SINGLETONS, is_literal, same
 from thunder_amp._capture.python.watch import Watch, items_of
 from thunder_amp._errors import UnsupportedError, unguardable
 from thunder_amp._ir import Number
 from thunder_amp._torch.dispatch import OperatorBase, OpOverloadPacket
+from thunder_amp._torch.modules import MODULE_MEMBERS
 from thunder_amp._torch.plain import Likeness
 
-MISSING: Any = object()
-MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _LONGEST_TUPLE_OF_SYMBOLS = 8
 _NAMED = (type, ModuleType, FunctionType, BuiltinFunctionType)
@@ -205,6 +206,9 @@ class Guards:
         """With the user's names for the symbols."""
         return re.sub(r"\w+", lambda word: self._bound_symbols.get(word[0], word[0]), str(code))
 
+    def _code_of_key(self, key: Any) -> str:
+        return known.variable if (known := self.source(key)) else self.constant(key)
+
     def item(self, container: Any, key: Any) -> Any:
         """`container[key]` for a dict, or MISSING, without calling a subclass's methods."""
         value = dict.get(container, key, MISSING)
@@ -216,8 +220,7 @@ class Guards:
         if key in source.items:
             return source.items[key]
         self.escape(key)
-        key_code = known.variable if (known := self.source(key)) else self.constant(key)
-        path = _item_path(source, key)
+        key_code, path = self._code_of_key(key), _item_path(source, key)
         exact = type(container) in (dict, OrderedDict)
         if value is MISSING:
             found = f"{key_code} in {source.variable}" if exact else f"dict.__contains__({source.variable}, {key_code})"
@@ -225,11 +228,10 @@ class Guards:
         elif source.attributes and key in MODULE_MEMBERS and type(value) in (dict, OrderedDict):
             self.alias(f"{source.variable}[{key_code}]", value, source.path).attributes = True
         else:
-            code = (
-                f"{source.variable}[{key_code}]"
-                if exact
-                else f"dict.get({source.variable}, {key_code}, {self.constant(MISSING)})"
-            )
+            if exact:
+                code = f"{source.variable}[{key_code}]"
+            else:
+                code = f"dict.get({source.variable}, {key_code}, {self.constant(MISSING)})"
             value = self.read(code, value, path, pin=source.pinned, may_vary=True)
         source.items[key] = value
         return value
@@ -260,7 +262,7 @@ class Guards:
                 self.read(f"{variable}_items[{index}]", item, f"{path}[{index}]")
         if issubclass(base, dict):
             for key in items:
-                key_code = known.variable if (known := self.source(key)) else self.constant(key)
+                key_code = self._code_of_key(key)
                 code = f"{variable}[{key_code}]" if type(source.value) is base else f"dict.get({variable}, {key_code})"
                 self.read(code, dict.__getitem__(value, key), _item_path(source, key), pin=source.pinned)
 
@@ -279,9 +281,8 @@ class Guards:
                 seen.add(id(value))
                 if source is not None:
                     self.contents(source)
-                for item in list(
-                    dict.values(value) if isinstance(value, dict) else base_container(value).__iter__(value)
-                ):
+                items = dict.values(value) if isinstance(value, dict) else base_container(value).__iter__(value)
+                for item in list(items):
                     self.escape(item, pin=pin, _seen=seen)
         elif source is None:
             return
@@ -352,16 +353,23 @@ class Guards:
     def finish(self, symbols: list[Number], conditions: str | None) -> None:
         """Add the checks that span several values."""
         if conditions:
-            code = re.sub(r"L\['t(\d+)'\]", lambda match: symbols[int(match[1])].name, conditions)
-            whole = ast.parse(code, mode="eval").body
-            is_conjunction = isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And)
-            for part in map(ast.unparse, whole.values if is_conjunction else [whole]):  # type: ignore[attr-defined]
-                names = [name for name in self._bound_symbols if re.search(rf"\b{name}\b", part)]
-                values = ", ".join(f"{self._bound_symbols[name]!r}: {name}" for name in names)
-                text = f"the sizes no longer satisfy {self.named(part):.200}"
-                self.require(part, text, about_shape=True, now=f"{{{values}}}")
+            self._require_of_sizes(symbols, conditions)
         for address in self._ints & self._addresses.keys():
             self.pin(self._addresses[address])
+        self._require_distinct()
+
+    def _require_of_sizes(self, symbols: list[Number], conditions: str) -> None:
+        code = re.sub(r"L\['t(\d+)'\]", lambda match: symbols[int(match[1])].name, conditions)
+        whole = ast.parse(code, mode="eval").body
+        is_conjunction = isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And)
+        for part in map(ast.unparse, whole.values if is_conjunction else [whole]):  # type: ignore[attr-defined]
+            names = [name for name in self._bound_symbols if re.search(rf"\b{name}\b", part)]
+            values = ", ".join(f"{self._bound_symbols[name]!r}: {name}" for name in names)
+            text = f"the sizes no longer satisfy {self.named(part):.200}"
+            self.require(part, text, about_shape=True, now=f"{{{values}}}")
+
+    def _require_distinct(self) -> None:
+        """Two objects must stay two if the function could tell, or if it writes into one of that type."""
         written = [s for s in self._sources.values() if s.journal is not None or s.written]
         written_types = {type(s.value) for s in written if not s.pinned}
         written_attributes = any(s.attributes for s in written)
@@ -399,6 +407,5 @@ def _is_builtin(value: Any) -> bool:
             or "pybind" in type(value.__self__).__name__
             or type(value.__self__).__name__ == "PyCapsule"
         )
-    return kind in (type(list.append), type(list.__len__), functools._lru_cache_wrapper) or issubclass(
-        kind, (OperatorBase, OpOverloadPacket)
-    )
+    is_operator = issubclass(kind, (OperatorBase, OpOverloadPacket))
+    return is_operator or kind in (MethodDescriptorType, WrapperDescriptorType, functools._lru_cache_wrapper)

@@ -5,8 +5,9 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
+from thunder_amp._capture.python.literals import MISSING
+
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-_ABSENT: Any = object()
 
 
 def base_container(value: Any) -> Any:
@@ -94,7 +95,7 @@ class Journal:
         for key in self._ours.keys() - self.original.keys():
             base.pop(container, key, None)
         for key, value in self.original.items():
-            if self._ours.get(key, _ABSENT) is not value:
+            if self._ours.get(key, MISSING) is not value:
                 base.__setitem__(container, key, value)
         keys = [key for key in self.original if dict.__contains__(container, key)]
         keys += [key for key in list(base.__iter__(container)) if key not in self.original]

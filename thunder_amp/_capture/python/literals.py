@@ -5,12 +5,13 @@ import enum
 import numbers
 import pathlib
 import re
-import sys
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 
+MISSING: Any = object()  # what a look-up gives that finds nothing
 COMPARED = {int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo, re.Pattern}
 SINGLETONS = {
     type(None),
@@ -40,8 +41,7 @@ def is_literal(value: Any) -> bool:
         return is_literal((value.start, value.stop, value.step))
     if kind in (tuple, frozenset):
         return all(map(is_literal, value))
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(kind, (numpy.generic, numpy.dtype))
+    return issubclass(kind, (np.generic, np.dtype))
 
 
 def concrete(value: Any) -> Any:
@@ -60,4 +60,4 @@ def same(a: Any, b: Any) -> bool:
         return False
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same, a, b))
-    return a is b or repr(a) == repr(b) and (a == b or a != a)
+    return a is b or (repr(a) == repr(b) and (a == b or a != a))

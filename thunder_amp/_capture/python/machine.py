@@ -12,25 +12,23 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from thunder_amp._capture.python import containers, facts, floats, polyfills, symbols, unknown
+from thunder_amp._capture.python import containers, facts, floats, polyfills, unknown
 from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.budget import Abandoned, TracingBudget
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING, Guards
-from thunder_amp._capture.python.journal import base_container
-from thunder_amp._capture.python.literals import concrete, is_literal
+from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._capture.python.journal import CONTAINERS, base_container
+from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookasides
-from thunder_amp._capture.python.native import Origin, home, is_interpreted, is_stateful, origin_of, within
+from thunder_amp._capture.python.native import LIBRARIES, Origin, home, is_interpreted, is_stateful, origin_of, within
 from thunder_amp._capture.python.questions import Questions
 from thunder_amp._errors import UnsupportedError, value_needed
 from thunder_amp._ir import Site
 
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
-_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
-_LIBRARIES = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
-_NOT_THE_USERS = {*_LIBRARIES, *sys.stdlib_module_names}
+_NOT_THE_USERS = {*LIBRARIES, *sys.stdlib_module_names}
 # C code in these takes iterables and callbacks, and does nothing else with its arguments that we could not see.
 _ITERATING = (
     "builtins",
@@ -74,8 +72,7 @@ class Machine:
         for packages in (_NOT_THE_USERS, ("thunder", "thunder_amp")):
             for frame in reversed(self.frames.stack):
                 if frame.globals.get("__name__", "").partition(".")[0] not in packages:
-                    line = frame.positions and frame.positions.lineno
-                    return Site(filename=frame.code.co_filename, line=line, module=module)
+                    return Site(filename=frame.code.co_filename, line=frame.line, module=module)
         return Site(module=module)
 
     def note_failure(self, error: BaseException) -> None:
@@ -121,42 +118,39 @@ class Machine:
             return self.interpret(fn, args, kwargs)
         if kind in _UNBOUND and args and issubclass(fn.__objclass__, CONTAINERS):
             return containers.call_method(self, fn, args[0], args[1:], kwargs)
-        if issubclass(kind, type):
-            metaclass_call = self.attributes.special(fn, "__call__")
-            return (
-                self.construct(fn, *args, **kwargs)
-                if metaclass_call is None
-                else self.call(metaclass_call, fn, *args, **kwargs)
-            )
-        if (method := self.attributes.special(fn, "__call__")) is not None:
+        if (method := self.attributes.special(fn, "__call__")) is not None:  # for a class, its metaclass's
             return self.call(method, fn, *args, **kwargs)
+        if issubclass(kind, type):
+            return self.construct(fn, *args, **kwargs)
         if issubclass(kind, torch.nn.Module):  # with a `__call__` of torch's, which has a lookaside or is unknown
             return self.call(self.attributes.of_class(kind, "__call__"), fn, *args, **kwargs)
         return self.natively(fn, args, kwargs)
 
     def interpret(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.budget.enter(len(self.frames.stack))
-        guards = self.guards
-        source = guards.source(function)
-        if source is not None and not source.contents_guarded:
-            source.contents_guarded = True
-            for index, (name, cell) in enumerate(
-                zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            ):
-                if source.pinned:
-                    guards.adopt(cell, name)
-                else:
-                    guards.alias(f"{source.variable}.__closure__[{index}]", cell, name)
-            # A notebook's autoreload edits the user's functions in place. Nobody does that to torch's.
-            is_users = not within(home(function), _LIBRARIES)
-            if is_users and source.pinned:
-                guards.read(f"{source.variable}.__code__", function.__code__, f"the code of {function.__name__}")
-            for name in ("__defaults__", "__kwdefaults__"):
-                if (defaults := getattr(function, name)) and (is_users or not source.pinned):
-                    guards.read(f"{source.variable}.{name}", defaults, f"the defaults of {function.__name__}")
-                    if (known := guards.source(defaults)) is not None:
-                        guards.contents(known)
+        if (source := self.guards.source(function)) is not None and not source.contents_guarded:
+            self._guard_function(source)
         return self.frames.run(function, args, kwargs)
+
+    def _guard_function(self, source: Source) -> None:
+        """Its closure, its code and its defaults."""
+        guards, function = self.guards, source.value
+        source.contents_guarded = True
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for index, (name, cell) in enumerate(cells):
+            if source.pinned:
+                guards.adopt(cell, name)
+            else:
+                guards.alias(f"{source.variable}.__closure__[{index}]", cell, name)
+        # A notebook's autoreload edits the user's functions in place. Nobody does that to torch's.
+        is_users = not within(home(function), LIBRARIES)
+        if is_users and source.pinned:
+            guards.read(f"{source.variable}.__code__", function.__code__, f"the code of {function.__name__}")
+        for name in ("__defaults__", "__kwdefaults__"):
+            if (defaults := getattr(function, name)) and (is_users or not source.pinned):
+                guards.read(f"{source.variable}.{name}", defaults, f"the defaults of {function.__name__}")
+                if (known := guards.source(defaults)) is not None:
+                    guards.contents(known)
 
     def construct(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         """`type.__call__`."""
@@ -164,11 +158,8 @@ class Machine:
         new = getattr(new, "__func__", new)
         if is_interpreted(find(kind, "__del__")[0]):
             raise UnsupportedError(f"It makes a {kind.__name__}, whose __del__ would run only while tracing.")
-        if (
-            not (is_interpreted(new) or is_interpreted(init))
-            or type(kind).__call__ is not type.__call__
-            and not is_interpreted(type(kind).__call__)
-        ):
+        has_native_metaclass = type(kind).__call__ is not type.__call__ and not is_interpreted(type(kind).__call__)
+        if has_native_metaclass or not (is_interpreted(new) or is_interpreted(init)):
             obj = self.natively(kind, args, kwargs)
             if new is object.__new__ or _is_no_error(obj):
                 self.created[id(obj)] = obj
@@ -238,10 +229,7 @@ class Machine:
         kind = type(value)
         if is_literal(value) or issubclass(kind, (torch.Tensor, type)):
             return value
-        if (
-            self.attributes.special(value, "__iter__") is not None
-            or self.attributes.special(value, "__next__") is not None
-        ):
+        if any(self.attributes.special(value, name) is not None for name in ("__iter__", "__next__")):
             return _Watched(self, value)
         if self.attributes.special(value, "__getitem__") is not None and not issubclass(kind, CONTAINERS):
             return _Watched(self, value)
@@ -276,32 +264,6 @@ class Machine:
             self.guards.escape(value, pin=True)
         elif (source := self.guards.source(value)) is not None:
             self.guards.contents(source)
-
-    def operate(self, name: str, left: Any, right: Any) -> Any:
-        """A binary operator or a comparison, named as in the `operator` module."""
-        plain = name[1:] if name.startswith("i") else name
-        if symbols.is_symbolic(left, right):
-            return symbols.operate(plain, left, right)
-        if plain == "mod" and type(left) is str:
-            self.guards.escape(right, pin=True)
-            return left % concrete(right)
-        attempts = [(left, f"__{plain}__", right), (right, f"__{_REFLECTED.get(name, 'r' + plain)}__", left)]
-        if name != plain:
-            attempts.insert(0, (left, f"__{name}__", right))
-        if name == "ne" and find(type(left), "__ne__")[1] is object and self.attributes.special(left, "__eq__"):
-            return not self.call(bool, self.operate("eq", left, right))
-        changes_container = name != plain and isinstance(left, CONTAINERS) and hasattr(type(left), f"__{name}__")
-        if changes_container or any(self.attributes.special(obj, method) for obj, method, _ in attempts):
-            for obj, method, other in attempts:
-                if (found := self.attributes.of_class(type(obj), method)) is not MISSING:
-                    if (result := self.call(found, obj, other)) is not NotImplemented:
-                        return result
-        if not any(isinstance(x, (torch.Tensor, *CONTAINERS)) for x in (left, right)):  # an array, say
-            left, right = floats.fixed(left), floats.fixed(right)
-        for value in (left, right):
-            if not isinstance(value, torch.Tensor):
-                self.guards.escape(value, pin=name in _REFLECTED or not isinstance(value, CONTAINERS))
-        return self.guards.arrays.call(getattr(operator, f"__{name}__"), (left, right), {})
 
 
 def _is_no_error(obj: Any) -> bool:

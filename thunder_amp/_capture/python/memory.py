@@ -21,7 +21,7 @@ _GUARDABLE = (Tensor.is_shared, Tensor.is_pinned, Tensor.is_inference, is_view, 
 _UNGUARDABLE = (Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to)
 
 
-class Memory:
+class MemoryQuestions:
     def __init__(self, machine: Machine, recorder: Recorder) -> None:
         self._call, self._guards, self._recorder = machine.call, machine.guards, recorder
 

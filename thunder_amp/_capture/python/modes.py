@@ -16,20 +16,24 @@ from thunder_amp._torch.dispatch import TorchDispatchMode
 
 
 class _FunctionMode(TorchFunctionMode):
-    handler: Callable[..., Any]
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handler = handler
 
     def __torch_function__(self, *args: Any) -> Any:  # type: ignore[override]
-        return self.handler(*args)
+        return self._handler(*args)
 
 
 class _DispatchMode(TorchDispatchMode):
-    handler: Callable[..., Any]
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handler = handler
 
     def __torch_dispatch__(self, *args: Any) -> Any:  # type: ignore[override]
-        return self.handler(*args)
+        return self._handler(*args)
 
 
-class Modes:
+class EnteredModes:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._entered: list[tuple[Any, Any, Any]] = []  # torch's base class, the mode, and what stands for it
@@ -51,8 +55,7 @@ class Modes:
             handler = getattr(handler, "__wrapped__", handler)
             machine.guards.adopt(handler, f"{type(mode).__name__}.{name}")
         if is_interpreted(handler):
-            entered = stand_in()
-            entered.handler = functools.partial(machine.callback(handler), mode)
+            entered = stand_in(functools.partial(machine.callback(handler), mode))
         else:
             machine.guards.escape(mode, pin=True)
         base.__enter__(entered)

@@ -16,6 +16,8 @@ import re
 import types
 from typing import Any, NamedTuple
 
+# Their code is never the user's own.
+LIBRARIES = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
 _PURE_PYTHON = (
     *("abc", "enum", "inspect", "linecache", "re", "string", "textwrap", "traceback", "typing", "typing_extensions"),
     *("warnings", "weakref", "_weakrefset", "importlib", "_frozen_importlib", "pathlib", "fractions", "decimal"),

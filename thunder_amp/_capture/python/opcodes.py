@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from thunder.core.interpreter import InterpreterFrame
 
 from thunder_amp._capture.python import polyfills
+from thunder_amp._capture.python.operators import operate
 
 if TYPE_CHECKING:
     from thunder_amp._capture.python.machine import Machine
@@ -76,10 +77,10 @@ class Opcodes:
         }
 
     def _arithmetic(self, name: str, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> None:
-        stack[-2:] = [self._machine.operate(name, *stack[-2:])]
+        stack[-2:] = [operate(self._machine, name, *stack[-2:])]
 
     def _compare(self, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> None:
-        result = self._machine.operate(_COMPARISONS[instruction.argval].__name__, *stack[-2:])
+        result = operate(self._machine, _COMPARISONS[instruction.argval].__name__, *stack[-2:])
         stack[-2:] = [self._machine.call(bool, result) if instruction.argrepr.startswith("bool") else result]
 
     def _is(self, instruction: dis.Instruction, stack: list[Any], frame: InterpreterFrame) -> None:

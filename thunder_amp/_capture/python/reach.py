@@ -1,18 +1,57 @@
-"""Whether code that runs natively could come upon a fake tensor that tracing has written into the user's objects."""
+"""Whether an object, or code that runs natively, leads to a fake tensor. None may outlive tracing."""
 
+import gc
+import logging
+import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from thunder_amp._capture.python.guards import MODULE_MEMBERS
+from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.journal import CONTAINERS, base_container
 from thunder_amp._capture.python.literals import NUMBER_TYPES, is_literal
 from thunder_amp._capture.python.native import home, is_interpreted, within
+from thunder_amp._torch.modules import CHILDREN, MODULE_MEMBERS
 from thunder_amp._torch.tracing import FakeTensor
 
+_NOT_MADE_HERE = (types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
 _SHOW_ALL = {"__dict__", "vars", "globals"}
+
+
+def _is_importable(kind: type) -> bool:
+    outermost = kind.__qualname__.partition(".")[0]
+    is_in_module = outermost in getattr(sys.modules.get(kind.__module__), "__dict__", ())
+    return kind.__module__ == "builtins" or (is_in_module and "<locals>" not in kind.__qualname__)
+
+
+def holds_fakes(value: Any, guards: Guards) -> bool:
+    """Whether an object that was made while tracing leads to a fake tensor or a symbol."""
+    seen, waiting = set(), [value]
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        source = guards.source(value)  # any class that was looked into has one
+        if id(value) in seen or issubclass(kind, _NOT_MADE_HERE) or (source and not issubclass(kind, type)):
+            continue
+        if issubclass(kind, (FakeTensor, *NUMBER_TYPES)):
+            return True
+        seen.add(id(value))
+        if issubclass(kind, type):
+            attributes = {} if _is_importable(value) else vars(value)
+            waiting += [x for name, x in attributes.items() if not (source and name in source.written)]
+        elif kind is weakref.ref:
+            waiting.append(value())
+        elif kind is types.FunctionType:
+            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
+        elif issubclass(kind, np.ndarray) and value.dtype == object:
+            waiting += value.flat
+        else:
+            waiting += gc.get_referents(value)
+    return False
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
@@ -72,7 +111,7 @@ def may_reach_fakes(function: Any, arguments: list[Any]) -> bool:
             names.update(names_in(value.__code__) if is_function else ())
             waiting += _held_by(value)
             if issubclass(type(value), torch.nn.Module) and not any(value is x for x in arguments[:1]):  # not `self`
-                waiting += [type(value).forward, *vars(value).get("_modules", {}).values()]
+                waiting += [type(value).forward, *vars(value).get(CHILDREN, {}).values()]
             namespaces += [(space, type(value)) for space in _namespaces(value)]
         for space, kind in namespaces:
             shows_all = type(space) is dict and kind is not types.ModuleType and not names.isdisjoint(_SHOW_ALL)

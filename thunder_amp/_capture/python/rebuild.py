@@ -2,14 +2,11 @@
 
 import copy
 import functools
-import gc
-import logging
 import random
-import sys
 import types
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,49 +14,18 @@ import torch
 
 from thunder_amp._capture.python.arrays import is_buffer
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import CONTAINERS, Guards
-from thunder_amp._capture.python.journal import base_container
+from thunder_amp._capture.python.guards import Guards
+from thunder_amp._capture.python.journal import CONTAINERS, base_container
 from thunder_amp._capture.python.literals import NUMBER_TYPES, is_literal
 from thunder_amp._capture.python.native import is_stateful
+from thunder_amp._capture.python.reach import holds_fakes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.tracing import FakeTensor
 
-_RUN_TIME = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_NOT_MADE_HERE = (types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+_RUN_TIME = (torch.Tensor, *NUMBER_TYPES)
+_MADE_FROM = {slice: attrgetter("start", "stop", "step"), types.MethodType: attrgetter("__func__", "__self__")}
 _COPIED_BY_WRAPS = ("__module__", "__name__", "__qualname__", "__doc__")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-
-
-def _is_importable(kind: type) -> bool:
-    outermost = kind.__qualname__.partition(".")[0]
-    is_in_module = outermost in getattr(sys.modules.get(kind.__module__), "__dict__", ())
-    return kind.__module__ == "builtins" or (is_in_module and "<locals>" not in kind.__qualname__)
-
-
-def holds_fakes(value: Any, guards: Guards) -> bool:
-    """Whether an object that was made while tracing leads to a fake tensor or a symbol."""
-    seen, waiting = set(), [value]
-    while waiting:
-        value = waiting.pop()
-        kind = type(value)
-        source = guards.source(value)  # any class that was looked into has one
-        if id(value) in seen or issubclass(kind, _NOT_MADE_HERE) or (source and not issubclass(kind, type)):
-            continue
-        if issubclass(kind, (FakeTensor, *NUMBER_TYPES)):
-            return True
-        seen.add(id(value))
-        if issubclass(kind, type):
-            attributes = {} if _is_importable(value) else vars(value)
-            waiting += [x for name, x in attributes.items() if not (source and name in source.written)]
-        elif kind is weakref.ref:
-            waiting.append(value())
-        elif kind is types.FunctionType:
-            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
-        elif issubclass(kind, np.ndarray) and value.dtype == object:
-            waiting += value.flat
-        else:
-            waiting += gc.get_referents(value)
-    return False
 
 
 def _can_make(new: Callable[[type], Any], kind: type) -> bool:
@@ -118,17 +84,17 @@ class Rebuilder:
             if value != types.CellType():
                 self.lines.append(f"{variable}.cell_contents = {self.build(value.cell_contents)}")
             return variable
-        parts = {
-            slice: lambda: (value.start, value.stop, value.step),
-            types.MethodType: lambda: (value.__func__, value.__self__),
-        }
-        if kind in parts:
-            return self._assign(value, f"{guards.constant(kind)}({self._items(parts[kind]())})")
+        if kind in _MADE_FROM:
+            return self._assign(value, f"{guards.constant(kind)}({self._items(_MADE_FROM[kind](value))})")
         if kind is functools.partial:
             arguments = self._items((value.func, *value.args))
             return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
         if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
             return f"{self.build(value.__self__)}.{value.__name__}"
+        return self._instance(value)
+
+    def _instance(self, value: Any) -> str:
+        guards, kind = self._guards, type(value)
         if is_buffer(value) and kind is not memoryview and not holds_fakes(value, guards):
             return self._assign(value, f"{guards.constant(copy.copy)}({guards.constant(value)})")
         if kind is torch.Generator and id(value) in self._created:  # the trace has just drawn from it

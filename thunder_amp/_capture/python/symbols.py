@@ -12,7 +12,7 @@ from thunder_amp._capture.python.literals import LARGEST_SYMBOL, NUMBER_TYPES, c
 _LARGEST_FACTOR, _LARGEST_RESULT = 2**16, 2**62
 
 
-def is_symbolic(left: Any, right: Any) -> bool:
+def involves_symbol(left: Any, right: Any) -> bool:
     """Whether both are numbers, and one is a symbol."""
     kinds = {type(left), type(right)}
     return not kinds.isdisjoint(NUMBER_TYPES) and kinds <= {*NUMBER_TYPES, *NUMBER_TYPES.values()}

@@ -14,8 +14,8 @@ from torch.overrides import has_torch_function, has_torch_function_unary, has_to
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.lookaside import Lookaside, LookasideTable
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.memory import Memory
-from thunder_amp._capture.python.modes import Modes
+from thunder_amp._capture.python.memory import MemoryQuestions
+from thunder_amp._capture.python.modes import EnteredModes
 from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.python.reach import names_in
 from thunder_amp._capture.python.seeds import Seeds
@@ -26,12 +26,17 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
-from thunder_amp._torch.dynamo import OptimizedModule
-from thunder_amp._torch.modules import has_old_backward_hooks, outer_call, plain_call
+from thunder_amp._torch.dynamo import OptimizedModule, is_disabled, wrapped_function
+from thunder_amp._torch.modules import (
+    BACKWARD_HOOKS,
+    FORWARD_HOOKS,
+    global_table_of,
+    has_old_backward_hooks,
+    outer_call,
+    plain_call,
+)
 from thunder_amp._torch.tracing import detect_fake_mode, is_all_true
 
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _AUTOCAST_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
 _OVERRIDE_QUERIES = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 ORIGINAL = "_thunder_amp_original"  # on a compiled function: gives what it compiles
@@ -56,11 +61,7 @@ def uncompiled(fn: Any) -> Any:
         return marks[ORIGINAL]()
     if "_lc_cd" in marks and home(fn) == "thunder":
         return marks["_lc_cd"].fn
-    return marks.get("_torchdynamo_orig_callable") if within(home(fn), ("torch._dynamo",)) else None
-
-
-def is_disabled(fn: types.FunctionType) -> bool:
-    return bool(fn.__dict__.get("_torchdynamo_disable")) and within(home(fn), ("torch._dynamo",))
+    return wrapped_function(fn)
 
 
 def _captures_variables(fn: Any) -> bool:
@@ -99,8 +100,8 @@ class TorchApi:
             **{fn: functools.partial(self._autocast_query, fn) for fn in _AUTOCAST_QUERIES},
             **{fn: functools.partial(self._has_torch_function, fn) for fn in _OVERRIDE_QUERIES},
         }
-        self.settings, self.modes = Settings(machine), Modes(machine)
-        parts = (self.settings, self.modes, Seeds(machine, recorder), Memory(machine, recorder))
+        self.settings, self.modes = Settings(machine), EnteredModes(machine)
+        parts = (self.settings, self.modes, Seeds(machine, recorder), MemoryQuestions(machine, recorder))
         self._table = LookasideTable(table, *(part.table() for part in parts), more)
 
     @property
@@ -174,7 +175,7 @@ class TorchApi:
         source = guards.source(namespace)
         found = []
         for kind in kinds:
-            found.append(self._machine.load_global(vars(nn_module), f"_global{kind}"))
+            found.append(self._machine.load_global(vars(nn_module), global_table_of(kind)))
             if source is None or namespace[kind] or kind in source.items:
                 found.append(guards.item(namespace, kind))
             else:  # the usual case, in one line
@@ -200,11 +201,11 @@ class TorchApi:
             )
         self.modules.append((path, type(module)))
         try:
-            if (has_backward_hooks := self._has_hooks(module, _BACKWARD_HOOKS)) and has_old_backward_hooks(module):
+            if (has_backward_hooks := self._has_hooks(module, BACKWARD_HOOKS)) and has_old_backward_hooks(module):
                 raise UnsupportedError(
                     f"{path} has a hook from the deprecated register_backward_hook. Use register_full_backward_hook."
                 )
-            if has_backward_hooks or self._has_hooks(module, _FORWARD_HOOKS):
+            if has_backward_hooks or self._has_hooks(module, FORWARD_HOOKS):
                 return machine.interpret(plain_call, (module, *args), kwargs)  # type: ignore[arg-type]
             return machine.call(machine.attributes.get(module, "forward"), *args, **kwargs)
         except Exception as error:

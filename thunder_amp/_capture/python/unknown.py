@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python.arrays import is_buffer
-from thunder_amp._capture.python.guards import CONTAINERS, Guards
+from thunder_amp._capture.python.guards import Guards
+from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import Nature, Origin, is_interpreted, is_known_package, nature_of, within
 from thunder_amp._errors import UnguardableError, UnsupportedError, unguardable

@@ -3,8 +3,7 @@
 import bisect
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,36 +11,26 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from thunder_amp._capture.tensors import opaque, reentrant, special
+from thunder_amp._capture.tensors.fakes import OP_FAILURES
 from thunder_amp._capture.tensors.host import Host
-from thunder_amp._capture.tensors.overrides import (
-    autocast_devices,
-    is_overridable,
-    refusal_to_write,
-    run_overridden,
-    substitute,
-    tensors_in,
-)
+from thunder_amp._capture.tensors.overrides import autocast_devices, is_overridable, refusal_to_write, run_overridden
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._capture.tensors.wishes import AutocastWishes, TorchCall
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Number, Op, Rule, Site, Value, leaves, map_leaves
+from thunder_amp._ir import Number, Op, Rule, Site, Value, leaves, map_leaves, substitute, tensors_in
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._spellings import CONVERSIONS
-from thunder_amp._state import DEVICE_TYPES, AutocastState
+from thunder_amp._state import DEVICE_TYPES, AutocastState, autocast_cache
 from thunder_amp._torch.autograd import is_functorch_wrapper, next_node_number, number_of, running_node
 from thunder_amp._torch.dispatch import (
     DispatchKey,
-    TorchDispatchMode,
     is_any_autocast_enabled,
     is_key_included,
     no_autocast,
 )
 from thunder_amp._torch.flags import Flags, under_flags
 
-# Without autocast: the casts that a call makes (from, to), and the dtypes of its results. None if it raises.
-_Baseline = tuple[Counter[tuple[torch.dtype, torch.dtype]], list[torch.dtype]] | None
 CallSite = tuple[str | None, int | None, str]  # a file, a line, and the name of a call on it
-# What ops on fake tensors raise, for bad arguments as well as for good ones that they cannot follow.
-_FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
 _PYTHON_KERNELS = DispatchKey.PythonDispatcher
 
 
@@ -56,32 +45,16 @@ def call_site(site: Site, call: str) -> CallSite:
     return site.filename, site.line, call
 
 
-class _CastCounter(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        if operator is torch.ops.aten._to_copy.default and isinstance(args[0], torch.Tensor):
-            self.casts[args[0].dtype, result.dtype] += 1
-        return result
-
-
 @contextlib.contextmanager
 def _recordable() -> Iterator[None]:
     """Make torch spell out all that it does for one call."""
-    cache_enabled = torch.is_autocast_cache_enabled()
     # Each use gets a cast of its own, so that a reused weight's gradient is summed in float32.
-    torch.set_autocast_cache_enabled(False)
-    try:
+    with autocast_cache(False):
         if torch.is_inference_mode_enabled():  # it would hand us composite ops whole
             with torch.inference_mode(False), torch.no_grad():
                 yield
         else:
             yield
-    finally:
-        torch.set_autocast_cache_enabled(cache_enabled)
 
 
 class Calls(TorchFunctionMode):
@@ -93,7 +66,7 @@ class Calls(TorchFunctionMode):
         self._opaque_at = opaque_at
         self._default_dtype = torch.get_default_dtype()
         self._current: Site | None = None
-        self._baselines: dict[Hashable, _Baseline] = {}
+        self._wishes = AutocastWishes(recorder)
         self._sites: list[tuple[int, Site]] = []  # by the number of the first autograd node that the call made
 
     def site(self) -> Site:
@@ -127,8 +100,9 @@ class Calls(TorchFunctionMode):
         state = AutocastState.read() if is_any_autocast_enabled() else None
         site = replace(self.site() if self.in_backward else self.host.site(), call=call_name(fn), autocast=state)
         first_node = next_node_number()
-        named = map_leaves(self.recorder.name_of, ([x for x in args if _is_plain(x)], _plain_items(kwargs)))
-        self._current, self.recorder.autocast, result = site, state, None
+        shown = [x for x in args if _is_shown(x)], {key: x for key, x in kwargs.items() if _is_shown(x)}
+        named_args, named_kwargs = map_leaves(self.recorder.name_of, shown)
+        self._current, self.recorder.autocast = site, state
         try:
             with self.recorder.collecting() as ops, _recordable():
                 override = self._override(fn, args, kwargs)
@@ -140,13 +114,13 @@ class Calls(TorchFunctionMode):
             self._current = self.recorder.autocast = None
         if ops:
             self._check_default_dtype(result)
-            site = self._attribute(fn, args, kwargs, result, ops, site, override)
+            site = self._with_rule(site, TorchCall(fn, args, kwargs), result, ops, override)
             for op in ops:
                 op.at(site)
             output = [self.recorder.name_of(x) for x in tensors_in(result)]
             output = output[0] if len(output) == 1 else output
             self.recorder.ops.append(
-                Op.call(None, named[0], output, named[1], name=site.call, site=site, subsymbols=ops)
+                Op.call(None, named_args, output, named_kwargs, name=site.call, site=site, subsymbols=ops)
             )
             if not self.in_backward:
                 self._sites.append((first_node, site))
@@ -173,7 +147,7 @@ class Calls(TorchFunctionMode):
             result = special.evaluate(self.host, fn, args, kwargs)
         except UnsupportedError:
             raise
-        except _FAILURES as error:
+        except OP_FAILURES as error:
             self.recorder.ops.clear()
             if "at::autocast::prioritize" in str(error):  # eager cannot join float16 tensors in a bfloat16 region
                 with no_autocast():
@@ -214,72 +188,21 @@ class Calls(TorchFunctionMode):
 
         return run_overridden(run, args, kwargs, override, autocast_devices((args, kwargs)), self.recorder.ops.clear)
 
-    def _attribute(
-        self,
-        fn: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        result: Any,
-        ops: list[Op],
-        site: Site,
-        override: Override | None,
-    ) -> Site:
+    def _with_rule(self, site: Site, call: TorchCall, result: Any, ops: list[Op], override: Override | None) -> Site:
         """Leave autocast's casts among `ops` as no more than wanted, and say which rule decided."""
-        if not autocast_devices((args, kwargs)):
+        if not autocast_devices((call.args, call.kwargs)):
             elsewhere = any(map(torch.is_autocast_enabled, DEVICE_TYPES))
             return replace(site, rule=Rule.OTHER_DEVICE if elsewhere else Rule.DISABLED)
-        if override is not None and override.forced and not all(op.is_view for op in ops):
-            site = replace(site, rule=Rule.OVERRIDE, override=override.key)
-        casts = [op for op in ops if op.is_cast and all(x.meta.dtype.is_floating_point for x in op.tensors)]
-        given, returned = ([x.dtype for x in tensors_in(tree)] for tree in ((args, kwargs), result))
-        if site.call in CONVERSIONS or not (casts or {d for d in returned if d.is_floating_point} - set(given)):
-            return site
-        baseline = self._baseline(fn, args, kwargs)
-        explicit = Counter() if baseline is None else baseline[0].copy()
-        affected = baseline is None or baseline[1] != returned
-        for op in reversed(casts):  # autocast's casts come before the op's own
-            key = op.args[0].meta.dtype, op.output.meta.dtype
-            explicit[key] -= 1
-            if explicit[key] < 0:
-                affected = True
-                wanted = ops[ops.index(op)] = Op.wanted_cast(op.args[0], op.output)
-                self.recorder.history.replace(op, wanted)
-        if not affected:
-            return site
-        return (
-            replace(site, rule=Rule.OVERRIDE, override=override.key) if override else replace(site, rule=Rule.AUTOCAST)
-        )
-
-    def _baseline(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Baseline:
-        described = [
-            (x.dtype, x.device, x.ndim) if isinstance(x, torch.Tensor) else x if isinstance(x, torch.dtype) else type(x)
-            for x in leaves((args, kwargs))
-        ]
-        key: Any = fn, tuple(described), tuple(kwargs)
-        if key not in self._baselines:
-            try:
-                with self.recorder.fakes.scratch():
-                    # Copies, since an in-place call must not bump the versions of the tensors twice.
-                    args, kwargs = (substitute(_fresh, tree) for tree in (args, kwargs))
-                    with _CastCounter() as counter:
-                        result = fn(*args, **kwargs)
-                    self._baselines[key] = counter.casts, [x.dtype for x in tensors_in(result)]
-            except _FAILURES:  # mixed dtypes that only autocast reconciles
-                self._baselines[key] = None
-        return self._baselines[key]
+        is_forced = override is not None and override.forced and not all(op.is_view for op in ops)
+        is_affected = site.call not in CONVERSIONS and self._wishes.mark(call, result, ops)
+        if override is not None and (is_forced or is_affected):
+            return replace(site, rule=Rule.OVERRIDE, override=override.key)
+        return replace(site, rule=Rule.AUTOCAST) if is_affected else site
 
 
-def _fresh(value: Any) -> Any:
-    return torch.empty_like(value) if isinstance(value, torch.Tensor) else value
-
-
-def _is_plain(tree: Any) -> bool:
+def _is_shown(tree: Any) -> bool:
     """Whether an argument is worth showing in the printed call."""
     shown = (torch.Tensor, int, float, str, torch.dtype, torch.device, torch.SymInt, type(None), Value, Number)
     return all(
         isinstance(x, shown) and not (isinstance(x, torch.Tensor) and is_functorch_wrapper(x)) for x in leaves(tree)
     )
-
-
-def _plain_items(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in kwargs.items() if _is_plain(value)}

@@ -9,9 +9,10 @@ import torch.utils.checkpoint
 
 from thunder_amp._capture.tensors.history import Sealed
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._ir import Handle, Op, leaves
+from thunder_amp._ir import Handle, flat, tensors_in
 from thunder_amp._torch.autograd import next_node_number
 from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.overloads import is_random
 
 RandomState = list[torch.Tensor]
 
@@ -26,13 +27,6 @@ def swap_random_state(gpus: Sequence[torch.device], state: RandomState) -> Rando
     for gpu, gpu_state in zip(gpus, state[1:], strict=True):
         torch.cuda.set_rng_state(gpu_state, gpu)
     return replaced
-
-
-def _draws(ops: Sequence[Op]) -> bool:
-    return any(
-        _draws(op.subsymbols) or op.keep or torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ())
-        for op in ops
-    )
 
 
 class _Joined(torch.autograd.Function):
@@ -59,12 +53,12 @@ def checkpoint(
     recorder: Recorder, fn: Callable[..., Any], /, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
 ) -> Any:
     """`torch.utils.checkpoint.checkpoint` under a recorder."""
-    tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
+    is_reentrant = use_reentrant is not False
     # The reentrant kind runs without grad, so only its results get a history, and only if an argument has one.
-    if use_reentrant is not False and not any(x.requires_grad for x in args if isinstance(x, torch.Tensor)):
+    if is_reentrant and not any(x.requires_grad for x in args if isinstance(x, torch.Tensor)):
         with torch.no_grad():
             return fn(*args)
-    gpus = list({x.device for x in tensors if x.is_cuda})
+    gpus = list({x.device for x in tensors_in(args) if x.is_cuda})
     preserve = kwargs.pop("preserve_rng_state", True)
     first_run: list[Handle | None] = []
 
@@ -77,7 +71,8 @@ def checkpoint(
         if not first_run:
             state, start = record_state(get_random_state, keep=False), len(recorder.ops)
             result = fn(*args, **kwargs)
-            first_run.append(state if preserve and _draws(recorder.ops[start:]) else None)
+            may_draw = any(op.keep or is_random(op.target) for op in flat(recorder.ops[start:]))
+            first_run.append(state if preserve and may_draw else None)
             return result
         if first_run[0] is None:
             return fn(*args, **kwargs)
@@ -90,11 +85,9 @@ def checkpoint(
     args = tuple(map(recorder.fake, args))
     first_node = next_node_number()
     # The reentrant kind runs its function again to the end, with all its effects.
-    with (
-        contextlib.nullcontext() if use_reentrant is False else torch.utils.checkpoint.set_checkpoint_early_stop(False)
-    ):
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False) if is_reentrant else contextlib.nullcontext():
         result = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-    if use_reentrant is not False:
+    if is_reentrant:
         result = _joined(recorder, result) if type(result) is tuple else result
         results = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, torch.Tensor)]
         with no_function_modes():

@@ -20,11 +20,26 @@ from thunder_amp._torch.autograd import DelayedError
 from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
 from thunder_amp._torch.storage import storage_of
 from thunder_amp._torch.tensors import write_count
-from thunder_amp._torch.tracing import FakeTensor, FakeTensorMode, LocalSource, marked_dims, set_conj, set_neg
+from thunder_amp._torch.tracing import (
+    FakeTensor,
+    FakeTensorMode,
+    LocalSource,
+    first_name_of,
+    marked_dims,
+    set_conj,
+    set_neg,
+)
 
 # For the path of a tensor or of a number, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]
+# What ops on fake tensors raise, for bad arguments as well as for good ones that they cannot follow.
+OP_FAILURES = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
 _NUMBER_OF_A_LAYER = re.compile(r"\[\d+\](?=[.\[])")
+
+
+def strides_path(path: str) -> str:
+    """Where a SizeHistory has a tensor's strides."""
+    return f"the strides of {path}"
 
 
 class Symbolic(enum.IntEnum):
@@ -45,6 +60,11 @@ class Input:
     path: str
     edge: torch.autograd.graph.GradientEdge | None  # where its gradient arrives, whatever is written into it later
     first_grad_fn: Any
+
+    @property
+    def has_new_history(self) -> bool:
+        """Whether the function has written into it under autograd. The trace then works on a clone."""
+        return self.fake.grad_fn is not self.first_grad_fn
 
     @property
     def is_weight(self) -> bool:
@@ -162,7 +182,7 @@ class Fakes:
         """Each stride as the product of the sizes inside it, where it is that."""
         strides: list[Any] = list(real.stride())
         is_dense = TensorMeta.of(real).dense
-        before, varied = (strides, ()) if is_dense else self._varied(f"the strides of {path}", real.stride())
+        before, varied = (strides, ()) if is_dense else self._varied(strides_path(path), real.stride())
         product, real_product = 1, 1
         for dim in sorted(range(real.ndim), key=lambda d: (real.stride(d), real.size(d) != 1, -d)):
             if real.stride(dim) == real_product:
@@ -200,8 +220,8 @@ class Fakes:
 
     def symbol_numbers(self) -> list[Number]:
         """The symbols as they were made, whatever tracing has since learnt about them."""
-        nodes = [symbol.node for symbol in self.symbols.values()]
-        return [*(Number(str(node._expr), (str(node._expr),), node.hint) for node in nodes), *self.floats]
+        examples = [(first_name_of(symbol), symbol.node.hint) for symbol in self.symbols.values()]
+        return [*(Number(name, (name,), example) for name, example in examples), *self.floats]
 
     def conditions(self) -> str | None:
         """What tracing assumed about the symbols, as code that calls them L['t0'], L['t1'], ..."""

@@ -1,6 +1,6 @@
 """What autograd knew of each op while the forward was recorded. A trace itself holds no history."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Handle, Op, Value, leaves
+from thunder_amp._ir import Handle, Op, Value, tensors_in
 from thunder_amp._torch.autograd import number_of
 from thunder_amp._torch.tensors import is_view, write_count
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results a tensor is
+Grads = Sequence[torch.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class View:
     version: int
 
 
-Origin = Edge | View | torch.Tensor | None  # the tensor itself for a leaf, and None if it needs no gradient
+# Where a tensor's gradient goes. That is the tensor itself for a leaf, and None if it needs no gradient.
+Ancestry = Edge | View | torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class SeenOp:
     """One op, as autograd saw it."""
 
     grad_enabled: bool
-    origins: list[Origin]  # of its tensor arguments
+    ancestries: list[Ancestry]  # of its tensor arguments
 
 
 @dataclass
@@ -83,12 +85,12 @@ class History:
 
     def note(self, op: Op, arguments: Any) -> None:
         """`arguments` are the fakes that `op` was called with."""
-        fakes = [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
+        fakes = tensors_in(arguments)
         values = [x for x in op.inputs if isinstance(x, Value)]
-        origins = [self._origin(fake, value) for fake, value in zip(fakes, values, strict=False)]
-        self.uses[op] = SeenOp(torch.is_grad_enabled(), origins)
+        ancestries = [self._ancestry(fake, value) for fake, value in zip(fakes, values, strict=False)]
+        self.uses[op] = SeenOp(torch.is_grad_enabled(), ancestries)
         # Torch resolves a lazy conjugation or negation below autograd, so that copy has no history of its own.
-        if op.target is torch.ops.aten.clone.default and origins[0] is not None:
+        if op.target is torch.ops.aten.clone.default and ancestries[0] is not None:
             if fakes[0].is_conj() or fakes[0].is_neg():
                 self._resolved.update(op.writes)
 
@@ -102,7 +104,7 @@ class History:
             if sealed.is_broken_by([*inward, *((x.grad_fn, x.output_nr) for x in roots)]):
                 raise UnsupportedError("A tensor leaves a reentrant checkpoint other than as one of its results.")
 
-    def _origin(self, fake: torch.Tensor, value: Value) -> Origin:
+    def _ancestry(self, fake: torch.Tensor, value: Value) -> Ancestry:
         if not fake.requires_grad:
             return (None, 0) if value.name in self._resolved else None
         if is_view(fake):
@@ -112,3 +114,14 @@ class History:
         edge = fake.grad_fn, fake.output_nr
         self.names.setdefault(edge, value)
         return edge
+
+
+def autograd_nodes(outputs: Iterable[torch.Tensor]) -> set[Any]:
+    """All that the outputs lead to."""
+    nodes: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return nodes

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.tensors.history import TensorHook
-from thunder_amp._capture.tensors.host import Host, refusal
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._capture.tensors.host import Host
+from thunder_amp._errors import UnsupportedError, refusal
 
 Tensor = torch.Tensor
 

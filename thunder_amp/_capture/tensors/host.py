@@ -1,12 +1,11 @@
 """What the handlers of torch calls get from the rest of a capture."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Op, Site
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack
@@ -28,10 +27,3 @@ class Host(Protocol):
     def own_flags(self, device_types: set[str]) -> Flags | None: ...
     def replay(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None: ...
     def for_backward(self, value: Any) -> Handle: ...
-
-
-def refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(f"{what} cannot be traced.")
-
-    return refuse

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook
 
-from thunder_amp._capture.tensors.history import ModuleHooks
+from thunder_amp._capture.tensors.history import Grads, ModuleHooks
 from thunder_amp._capture.tensors.host import Host
 from thunder_amp._ir import Handle
-
-Grads = Sequence[torch.Tensor | None]
 
 
 def _run_module_hook(hook: Callable[..., Any], module: torch.nn.Module, *grads: Grads) -> list[torch.Tensor]:
@@ -26,7 +24,10 @@ def _run_module_hook(hook: Callable[..., Any], module: torch.nn.Module, *grads: 
         result = torch.empty_like(old)  # the layout that the rest of the backward was traced with
         if new is not None and (new.shape, new.dtype) != (old.shape, old.dtype):
             raise RuntimeError("A backward hook changed the shape or the dtype of a gradient.")
-        results.append(result.zero_() if new is None else new if new.stride() == result.stride() else result.copy_(new))
+        if new is None:
+            results.append(result.zero_())
+        else:
+            results.append(new if new.stride() == result.stride() else result.copy_(new))
     return results
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_amp._errors import PolicyError
-from thunder_amp._ir import leaves
+from thunder_amp._ir import substitute, tensors_in
 from thunder_amp._policy import Override
 from thunder_amp._spellings import CONVERSIONS
 from thunder_amp._state import DEVICE_TYPES
@@ -16,26 +16,10 @@ from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import storage_of
 from thunder_amp._torch.tensors import write_count
 
-Run = Callable[[Sequence[Any], dict[str, Any]], Any]
+Evaluate = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 _WRITES_OR_ASKS = re.compile(r"__(i(add|sub|mul|truediv|floordiv|div|mod|pow)|setitem|set|get)__|.*[^_]_")
 _QUESTIONS = {"size", "dim", "numel", "stride", "item", "tolist", "is_floating_point", "is_contiguous", "__len__"}
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [x for x in leaves(tree) if isinstance(x, torch.Tensor)]
-
-
-def substitute(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Like `map_leaves`, but containers that hold no tensor keep their identity and type (torch.Size, for one)."""
-    if isinstance(tree, (list, tuple, dict)):
-        if not tensors_in(tree):
-            return tree
-        if isinstance(tree, dict):
-            return {key: substitute(fn, item) for key, item in tree.items()}
-        items = [substitute(fn, item) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return fn(tree)
 
 
 def autocast_devices(tree: Any) -> set[str]:
@@ -52,7 +36,7 @@ def is_overridable(fn: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def run_overridden(
-    run: Run,
+    run: Evaluate,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     override: Override,

@@ -12,11 +12,11 @@ from thunder_amp._capture.tensors.history import History
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._capture.tensors.views import contiguous_view
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, out_of_place
+from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, tensors_in
 from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
-from thunder_amp._torch.overloads import schema_of
+from thunder_amp._torch.overloads import is_random, out_of_place, schema_of
 from thunder_amp._torch.storage import storage_of
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def written_by(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
             for position, argument in enumerate(schema_of(operator).arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
-    return [x for x in leaves(written) if isinstance(x, torch.Tensor)]
+    return tensors_in(written)
 
 
 def _is_cast(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
@@ -65,12 +65,14 @@ class Recorder(TorchDispatchMode):
         self.fakes, self.names = fakes, names
         self.ops: list[Op] = []
         self.history = History()
-        self.site = outside.op_site
         self.autocast: AutocastState | None = None  # at the current torch call; down here torch has switched it off
         self._outside = outside
         # Holding each fake keeps its id from being reused.
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
         self._defined_symbols: set[str] = set()
+
+    def site(self) -> Site:
+        return self._outside.op_site()
 
     def fake(self, value: Any) -> Any:
         """The stand-in for a real tensor; any other value as it is."""
@@ -145,7 +147,7 @@ class Recorder(TorchDispatchMode):
             return result
         args, kwargs = map_leaves(self.fake, (args, kwargs))
         named_args, named_kwargs = map_leaves(self.name_of, (args, kwargs))
-        sources = {storage_of(x): self.name_of(x).name for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        sources = {storage_of(x): self.name_of(x).name for x in tensors_in((args, kwargs))}
         written = written_by(operator, args, kwargs)
         mutates = tuple(self.name_of(x).name for x in written)
         before = [_layout(x) for x in written]
@@ -169,7 +171,7 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") == _CURRENT_GPU and isinstance(result, torch.Tensor):
             named_kwargs["device"] = result.device  # the function may have chosen it, with `torch.cuda.device`
         output = map_leaves(self.define, result)
-        has_effect = torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace not in ("aten", "prims")
+        has_effect = is_random(operator) or operator.namespace not in ("aten", "prims")
         if has_effect and "attention" in operator.__name__:  # random only with dropout, and then its result is used
             has_effect = False
         keep = has_effect or (result is None and not mutates)

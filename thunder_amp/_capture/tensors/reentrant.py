@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._ir import Op, Site, leaves
+from thunder_amp._ir import Op, Site, dtypes_in
 from thunder_amp._state import AutocastState
 from thunder_amp._torch.dispatch import DispatchKey, OpOverload, operator_registry
 
@@ -51,24 +51,20 @@ class UnderAutocast:
         # Fake mode calls a fake implementation with autocast off, which matters if that too is made of torch's ops.
         kernel = operator_registry.find(self.operator.name()).fake_impl.kernel
         with contextlib.suppress(RuntimeError, AttributeError), self.autocast.applied():  # it may need fake mode's help
-            if kernel is not None and _dtypes(in_region := kernel(*args, **kwargs)) != _dtypes(result):
+            if kernel is not None and dtypes_in(in_region := kernel(*args, **kwargs)) != dtypes_in(result):
                 result = in_region
-        self.dtypes = _dtypes(result)
+        self.dtypes = dtypes_in(result)
         return result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.autocast.applied():
             result = self.operator(*args, **kwargs)
-        if (dtypes := _dtypes(result)) != self.dtypes:
+        if (dtypes := dtypes_in(result)) != self.dtypes:
             raise UnsupportedError(
                 f"{self.site}: under autocast {self.operator} returns {dtypes}, but its fake implementation says "
                 f"{self.dtypes}. Give it a rule with torch.library.register_autocast, or make the two agree."
             )
         return result
-
-
-def _dtypes(result: Any) -> list[torch.dtype]:
-    return [x.dtype for x in leaves(result) if isinstance(x, torch.Tensor)]
 
 
 def _has_rule(operator: OpOverload, device: str) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.tensors import hooks, losses, numbers
-from thunder_amp._capture.tensors.host import Host, refusal
-from thunder_amp._errors import UnsupportedError, unguardable, value_needed
+from thunder_amp._capture.tensors.host import Host
+from thunder_amp._errors import UnsupportedError, refusal, unguardable, value_needed
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.autograd import is_functorch_wrapper
 from thunder_amp._torch.tensors import assert_on_device, write_count

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python.guards import MISSING
-from thunder_amp._capture.python.literals import concrete, is_literal
+from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._capture.python.reach import may_reach_fakes
-from thunder_amp._capture.python.rebuild import holds_fakes
+from thunder_amp._capture.python.reach import holds_fakes, may_reach_fakes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._state import AutocastState, real_tensors

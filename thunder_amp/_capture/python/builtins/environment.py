@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_amp._capture.python.effects import Effect
-from thunder_amp._capture.python.guards import MISSING
+from thunder_amp._capture.python.literals import MISSING
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._state import real_tensors

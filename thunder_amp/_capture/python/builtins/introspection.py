@@ -19,7 +19,7 @@ class _FrameView:
     def __init__(self, stack: list[Frame]) -> None:
         *self._callers, frame = stack
         self.f_code, self.f_globals = frame.code, frame.globals
-        self.f_lineno = frame.positions and frame.positions.lineno
+        self.f_lineno = frame.line
 
     @property
     def f_back(self) -> "_FrameView":

@@ -16,8 +16,8 @@ import torch
 
 from thunder_amp._capture.python import facts, polyfills
 from thunder_amp._capture.python.attributes import find
-from thunder_amp._capture.python.guards import CONTAINERS, MISSING
-from thunder_amp._capture.python.literals import concrete, is_literal
+from thunder_amp._capture.python.journal import CONTAINERS
+from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._errors import unguardable

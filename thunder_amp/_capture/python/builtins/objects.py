@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture.python.guards import MISSING
-from thunder_amp._capture.python.literals import NUMBER_TYPES
+from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._errors import UnsupportedError
@@ -112,10 +111,8 @@ class Objects:
         self._guards.escape(kinds)
         obj = self._guards.original(obj)
         for kind in kinds if type(kinds) is tuple else (kinds,):
-            if (
-                getattr(kind, "_is_runtime_protocol", False)
-                and (namespace := self._attributes.namespace(obj)) is not None
-            ):
+            is_protocol = getattr(kind, "_is_runtime_protocol", False)
+            if is_protocol and (namespace := self._attributes.namespace(obj)) is not None:
                 for name in (name for base in kind.__mro__ for name in getattr(base, "__annotations__", ())):
                     self._guards.item(namespace, name)
         return isinstance(obj, kinds) or (type(obj) in NUMBER_TYPES and issubclass(NUMBER_TYPES[type(obj)], kinds))

@@ -51,9 +51,7 @@ class Output:
         if not stack:
             return types.FunctionType(_PASS_ON, {})
         frame = stack[-max(min(stacklevel, len(stack)), 1)]
-        line = frame.positions and frame.positions.lineno or frame.code.co_firstlineno
-        code = _PASS_ON.replace(co_filename=frame.code.co_filename, co_name=frame.code.co_name, co_firstlineno=line)
-        return types.FunctionType(code, frame.globals)
+        return types.FunctionType(frame.placed(_PASS_ON), frame.globals)
 
     def _replay(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         caller = self._from_line(kwargs.pop("stacklevel", 1))

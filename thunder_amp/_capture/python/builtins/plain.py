@@ -11,11 +11,9 @@ import numpy as np
 from thunder_amp._capture.python.literals import concrete
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import refusal
 
-
-def _refuse_object(*_: Any) -> Any:
-    raise UnsupportedError("Pickling an object that is not plain data cannot be traced.")
+_refuse_object = refusal("Pickling an object that is not plain data")
 
 
 class _Pickler(pickle.Pickler):

@@ -13,6 +13,7 @@ from thunder_amp._capture.python.literals import concrete
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.opcodes import ARITHMETIC
+from thunder_amp._capture.python.operators import operate
 
 _CONVERSIONS: dict[Any, str] = {
     int: "__int__",
@@ -51,8 +52,9 @@ class Scalars:
             repr: functools.partial(self._text, repr, ("__repr__",)),
             format: functools.partial(self._text, format, ("__format__", "__str__", "__repr__")),
             **{fn: functools.partial(self._convert, fn, name) for fn, name in _CONVERSIONS.items()},
-            **{getattr(operator, f"__{name}__"): functools.partial(self._machine.operate, name) for name in _OPERATORS},
         }
+        for name in _OPERATORS:
+            table[getattr(operator, f"__{name}__")] = functools.partial(operate, self._machine, name)
         return table | {fn: functools.partial(_on_floats, fn, table[fn]) for fn in (*_MATH, min, max, round, pow)}
 
     def _natively(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,12 +85,12 @@ class Scalars:
 
     def _power(self, base: Any, exp: Any, mod: Any = None) -> Any:
         if mod is None:
-            return self._machine.operate("pow", base, exp)
+            return operate(self._machine, "pow", base, exp)
         return self._machine.natively(pow, concrete((base, exp, mod)), {})
 
     def _divmod(self, left: Any, right: Any) -> Any:
         if {type(left), type(right)} & {torch.SymInt, torch.SymFloat}:
-            return self._machine.operate("floordiv", left, right), self._machine.operate("mod", left, right)
+            return operate(self._machine, "floordiv", left, right), operate(self._machine, "mod", left, right)
         return self._machine.natively(divmod, (left, right), {})
 
     def _convert(self, fn: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +106,7 @@ class Scalars:
     def _text(self, fn: Callable[..., str], methods: tuple[str, ...], *args: Any, **kwargs: Any) -> str:
         for name in methods if args else ():
             if (method := self._attributes.special(args[0], name)) is not None:
-                return str(self._machine.call(method, args[0], *((args[1:] or ("",)) if name == "__format__" else ())))
+                specification = (args[1:] or ("",)) if name == "__format__" else ()
+                return str(self._machine.call(method, args[0], *specification))
         self._guards.escape(args, pin=True)
         return fn(*map(concrete, args), **kwargs)
