@@ -75,6 +75,7 @@ def compile_threads() -> int:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    import torch._inductor.lowering  # noqa: F401  max pooling's decomposition uses it without importing it
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
