@@ -1,4 +1,4 @@
-"""Attention and its float32 products. Without AVX-512 these check that torch's kernels stay in place."""
+"""Attention and its float32 products."""
 
 import pytest
 import thunder
@@ -33,7 +33,7 @@ MASKS = {
     "queries, keys, features, key_heads",
     [(1, 83, 64, 4), (67, 67, 16, 2), (130, 41, 80, 1), (600, 1061, 32, 4)],
 )
-def test_attention(queries, keys, features, key_heads, mask):
+def test_attention(instructions, queries, keys, features, key_heads, mask):
     torch.manual_seed(0)
     inputs = torch.randn(2, queries, 4, features).bfloat16(), torch.randn(2, 2, key_heads, keys, features).bfloat16()
     options = MASKS[mask](queries, keys)
@@ -58,7 +58,7 @@ def test_attention(queries, keys, features, key_heads, mask):
     assert ("flash_attention" not in text) == isa.HAS_OWN_KERNELS
 
 
-def test_attention_passes_nan_on_and_follows_changing_lengths():
+def test_attention_passes_nan_on_and_follows_changing_lengths(instructions):
     def scenario(jit):
         attend, seen = jit(F.scaled_dot_product_attention), []
         for keys in (32, 37, 49):
@@ -71,7 +71,7 @@ def test_attention_passes_nan_on_and_follows_changing_lengths():
 
 
 @pytest.mark.parametrize("columns", [64, 75])
-def test_batches_of_small_float32_products(columns):
+def test_batches_of_small_float32_products(instructions, columns):
     made = []
 
     def scenario(jit):

@@ -99,7 +99,7 @@ def test_reused_weights_are_packed(monkeypatch):
 
 
 @pytest.mark.parametrize("rows, bias", [(1, True), (7, False), (33, True), (64, True)])
-def test_small_batches_take_their_casts_into_the_products(rows, bias):
+def test_small_batches_take_their_casts_into_the_products(instructions, rows, bias):
     made = []
 
     def scenario(jit):
@@ -136,6 +136,20 @@ def test_inference_with_any_number_of_rows_shares_one_copy_of_each_weight(inputs
         return results
 
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+
+
+@pytest.mark.parametrize("rows", range(1, 10))
+def test_a_line_that_decodes_checks_each_call(instructions, rows):
+    """Sums of small whole numbers are exact in any order."""
+
+    def whole(*shape):
+        return torch.randint(-3, 4, shape).bfloat16()
+
+    line = small_batch.CachedLinear(transposed=True)
+    for inputs, outputs in [(70, 131), (70, 131), (2, 1), (64, 37), (33, 37)]:
+        weight, bias, x = whole(outputs, inputs), whole(outputs), whole(rows, inputs)
+        for batch in (x, x + 1, whole(rows, 2 * inputs)[:, ::2], torch._neg_view(x), x):
+            assert torch.equal(line(batch, weight, bias), (batch.float() @ weight.float().T + bias).bfloat16())
 
 
 def test_a_tall_transposed_product_in_blocks():
@@ -182,7 +196,7 @@ def test_our_product_rounds_ties_to_even_and_keeps_special_values(instructions):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_large_batches_train_with_our_product():
+def test_large_batches_train_with_our_product(instructions):
     made = []
 
     def scenario(jit):

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from thunder_amp._torch.storage import empty_on_cpu
+
 from . import placement
 from .budget import BUDGET
 from .slab import Slab
@@ -213,7 +215,7 @@ def call_for(use: Use, kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, use: Use | None = None) -> Tensor:
     if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        return empty_on_cpu(tuple(shape), tuple(strides), dtype)
     span = 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
     return POOL.flat(span, dtype, use).as_strided_(shape, strides)
 

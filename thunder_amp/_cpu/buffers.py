@@ -13,7 +13,7 @@ from thunder_amp._buffers import Use
 from thunder_amp._cache import CachedCasts, Pooled
 from thunder_amp._cpu.kernels import widened_addmm, widened_bmm, widened_mm
 from thunder_amp._cpu.large_batch import large_addmm, large_mm
-from thunder_amp._cpu.products import cached_linear
+from thunder_amp._cpu.small_batch import CachedLinear
 from thunder_amp._ir import Op, Storages, Trace, Value, leaves
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.overloads import out_variant
@@ -24,14 +24,7 @@ aten = torch.ops.aten
 _WRITERS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
 _WRITERS |= {aten.gelu.default, aten.index_select.default, aten._softmax.default, aten._log_softmax.default}
 # Nothing else holds what these return.
-_PRODUCTS: tuple[Any, ...] = (
-    aten.mm.default,
-    aten.addmm.default,
-    aten.bmm.default,
-    large_mm,
-    large_addmm,
-    cached_linear,
-)
+_PRODUCTS: tuple[Any, ...] = (aten.mm.default, aten.addmm.default, aten.bmm.default, large_mm, large_addmm)
 _PRODUCTS += (widened_mm, widened_addmm, widened_bmm)
 
 
@@ -79,7 +72,8 @@ def _spent_products(trace: Trace) -> dict[Op, Value]:
     last_reader = {storages.base(name): op for op in (*trace.ops, trace.end) for name in op.reads}
     spent = {}
     for product in trace.ops:
-        if product.target in _PRODUCTS and (op := last_reader.get(product.output.name)) is not None:
+        is_product = product.target in _PRODUCTS or isinstance(product.target, CachedLinear)
+        if is_product and (op := last_reader.get(product.output.name)) is not None:
             is_pointwise = op.target is aten.gelu.default or torch.Tag.pointwise in getattr(op.target, "tags", ())
             match op.inputs:
                 case [Value() as x] if is_pointwise and [x.meta] == [y.meta for y in op.outputs]:

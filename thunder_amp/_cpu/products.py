@@ -1,5 +1,6 @@
 """Chooses a kernel, and a layout for the cached weight, for each low-precision matrix product on the CPU."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,14 +10,15 @@ import torch
 from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
+from thunder_amp._cpu.pixels import convolution_as_product
 from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
-from thunder_amp._torch import onednn
 from thunder_amp._transforms import Context, Pair, is_linear
 
 aten = torch.ops.aten
 
 # With products of so many multiplications, a kernel more in the backward is little beside them.
 _LONG_WORK = 1 << 28
+_CONVOLUTIONS = (aten.convolution.default, convolution_as_product)
 _CACHE_BYTES = 16 << 20
 _WIDENED: dict[Any, Callable[..., torch.Tensor]] = {
     aten.mm.default: kernels.widened_mm,
@@ -40,6 +42,8 @@ def is_slow_product(op: Op) -> bool:
 
 
 def takes_long(op: Op) -> bool:
+    if op.target in _CONVOLUTIONS and (meta := op.output.meta).device.type == "cpu":
+        return bool(meta.numel * math.prod(op.args[1].meta.example_shape[1:]) >= _LONG_WORK)
     if not _is_large_product(op):
         return False
     return is_slow_product(op) or op.args[-2].meta.numel * op.args[-1].meta.example_shape[-1] >= _LONG_WORK
@@ -77,15 +81,6 @@ def choose_products(trace: Trace, context: Context) -> Trace:
     return trace.derive("Choice of CPU kernels", replaced(trace, changed)) if changed else trace
 
 
-@small_batch.needs_library
-@large_batch.needs_library
-def cached_linear(x: torch.Tensor, copy: torch.Tensor, bias: torch.Tensor | None, transposed: bool) -> torch.Tensor:
-    """`copy` is the cache's: plain when it is new, and rearranged once it has been reused."""
-    if copy.is_mkldnn:
-        return onednn.linear(x, copy, bias)
-    return small_batch.linear(x, copy if transposed else copy.t(), bias)
-
-
 def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
     """The products whose second operand is `copy`, and whether they transpose it; None if it has other uses."""
     users = flow.readers(copy)
@@ -118,8 +113,8 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
         products, transposed = found
         if kernels.has_native_products(copy.meta.dtype):
             for op in products:
-                args = op.args[-2], copy, op.args[0] if len(op.args) == 3 else None, transposed
-                changed[op] = Op.call(cached_linear, args, op.output, site=op.site)
+                args, name = (op.args[-2], copy, *op.args[:-2]), trace.namer.numbered("cached_linear")
+                changed[op] = Op.call(small_batch.CachedLinear(transposed), args, op.output, name=name, site=op.site)
             # Our kernel is the quicker to start. oneDNN's is the better at reading memory while it multiplies.
             is_small = all(
                 small_batch.suits(op.args[-2], copy) and (fit_the_cache or op.output.meta.example_shape[0] <= 2)

@@ -7,7 +7,9 @@ gradient, and each product takes its cast along.
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +18,9 @@ from thunder_amp import _buffers
 from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, large_batch, native
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
-from thunder_amp._torch.plain import are_plain
+from thunder_amp._torch import onednn
+from thunder_amp._torch.modes import in_dual_level
+from thunder_amp._torch.plain import are_plain, likeness_test
 from thunder_amp._transforms import Context, Pair, aligned, is_linear, rejoined
 
 aten = torch.ops.aten
@@ -42,32 +46,62 @@ def _usable(*matrices: Tensor) -> ctypes.CDLL | None:
     return _library() if suit else None
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _linear(x: Tensor, weight: Tensor | None, copy: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """By our kernel, if it suits."""
     given = [tensor for tensor in (x, weight, copy, bias) if tensor is not None]
-    if (library := _usable(*given)) is None:
+    if (library := _usable(*given)) is None or x.shape[1] % 2:
         return None
     (rows, inputs), outputs = x.shape, given[1].shape[0]
-    if inputs % 2:
-        return None
     out = x.new_empty(rows, outputs)
     library.linear(
-        _LINEAR.pack(rows, inputs, outputs, torch.get_num_threads(), *map(_address, (x, weight, copy, bias, out)))
+        _LINEAR.pack(rows, inputs, outputs, torch.get_num_threads(), *map(native.address, (x, weight, copy, bias, out)))
     )
     return out
 
 
+def _is_large(x: Tensor, copy: Tensor) -> bool:
+    rows, inputs = x.shape
+    return large_batch.suits(rows, inputs, copy.shape[0], x.dtype)
+
+
+@needs_library
+@large_batch.needs_library
 def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ copy.T + bias`, for any number of rows and on any CPU."""
-    rows, inputs = x.shape
-    is_large = rows >= large_batch.LEAST_ROWS and large_batch.suits(rows, inputs, copy.shape[0], x.dtype)
-    if not is_large and (out := _linear(x, None, copy, bias)) is not None:
+    out = None if _is_large(x, copy) else _linear(x, None, copy, bias)
+    return large_batch.large_addmm(bias, x, copy.t()) if out is None else out
+
+
+class CachedLinear:
+    """One line's product with a copy from the cache: a plain one when it is new, a rearranged one once it is reused.
+
+    Each product flushes the CPU's caches, which makes the Python between two of them several times slower. So a call
+    like the last one goes straight to the kernel.
+    """
+
+    libraries = linear.libraries  # type: ignore[attr-defined]
+
+    def __init__(self, transposed: bool) -> None:
+        self._transposed = transposed
+        self._last: tuple[Callable[..., bool], Any, int, int, int] | None = None
+
+    def __call__(self, x: Tensor, copy: Tensor, *bias: Tensor) -> Tensor:
+        if copy.is_mkldnn:
+            return onednn.linear(x, copy, bias[0] if bias else None)
+        if (last := self._last) is None or not last[0](x, copy, *bias) or in_dual_level():
+            return self._first_of_its_kind(x, copy, bias)
+        _, kernel, rows, inputs, outputs = last
+        out = x.new_empty(rows, outputs)
+        addresses = x.data_ptr(), 0, copy.data_ptr(), bias[0].data_ptr() if bias else 0, out.data_ptr()
+        kernel(_LINEAR.pack(rows, inputs, outputs, torch.get_num_threads(), *addresses))
         return out
-    return large_batch.large_addmm(bias, x, copy.t())
+
+    def _first_of_its_kind(self, x: Tensor, copy: Tensor, bias: tuple[Tensor, ...]) -> Tensor:
+        by_output = copy if self._transposed else copy.t()
+        library = None if _is_large(x, by_output) or x.shape[1] % 2 else _usable(x, by_output, *bias)
+        if library is not None:
+            self._last = likeness_test((x, copy, *bias)), library.linear, x.shape[0], x.shape[1], len(by_output)
+        return linear(x, by_output, bias[0] if bias else None)
 
 
 @needs_library

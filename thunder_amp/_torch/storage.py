@@ -15,6 +15,8 @@ copy_each = torch._foreach_copy_
 copy_each_on_cuda = functools.partial(
     torch.ops.aten._foreach_copy_.default.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 )
+# `empty_strided` past the dispatcher. It takes tuples.
+empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -106,3 +106,7 @@ class Library:
 def scratch(nbytes: int) -> torch.Tensor:
     """Working memory for one call of a kernel."""
     return _buffers.empty((nbytes,), torch.uint8, _buffers.Use.WORK)
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
