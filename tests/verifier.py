@@ -61,7 +61,7 @@ def _writes_to_inputs(forward):
     """Those that the caller can see, which no pass may drop or move."""
     ops = [op for call in forward.ops for op in (call.subsymbols if call.target is None else [call])]
     storages = Storages(forward.derive("", ops))
-    return [op.target for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
+    return [(op.site, len(op.mutates)) for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
 
 
 def _verify_pair(given, result):

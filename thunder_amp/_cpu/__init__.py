@@ -1,6 +1,7 @@
 """Kernels for the CPU, and the passes that choose them. The Inductor backend brings these."""
 
 from thunder_amp._cpu.attention import choose_attention
+from thunder_amp._cpu.batch_norm import split_batch_norms
 from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
 from thunder_amp._cpu.convolution import drop_unread_results, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
@@ -24,6 +25,7 @@ PASSES = BackendPasses(
         on_each(multiply_pixels),
         drop_unread_results,
         normalize_in_products,
+        on_each(split_batch_norms),
     ],
     after_cache=[arrange_weights, arrange_filters, cast_in_products, reserve_buffers],
     after_fusion=[choose_products, choose_attention, use_buffers],

@@ -5,6 +5,8 @@ import torch
 from thunder_amp._ir import Flow, Op, Storages, Value
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
+_TINY = 64
+
 
 def _is_cheap(op: Op, freely: bool) -> bool:
     is_norm = op.target is torch.ops.aten.native_layer_norm.default
@@ -33,6 +35,12 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
     available |= {x.name for x in forward.args if not isinstance(x, Value)}
     flow = Flow(forward)
 
+    def is_worth_saving(value: object, op: Op) -> bool:
+        """Whether it is the forward's own and tiny beside what `op` makes of it, as a batch norm's factors are."""
+        if not (freely and isinstance(value, Value)) or storages.group(value.name) in storages.mutated | callers:
+            return False
+        return any(isinstance(x, Value) and x.meta.nbytes > _TINY * value.meta.nbytes for x in op.outputs)
+
     def leads_to_saved(value: Value) -> bool:
         """Whether it is saved, or a value that depends on it alone is."""
         followers = [op for op in flow.readers(value) if is_cheap(op) and len(op.tensors) == 2]
@@ -50,7 +58,8 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         # Saving the narrow source of a cast is better than saving its result.
         widens = op.is_cast and op.args[0].meta.nbytes < op.output.meta.nbytes and leads_to_saved(op.output)
         widens = widens and storages.group(op.args[0].name) not in storages.mutated | callers
-        if (available.issuperset(op.reads) or widens) and storages.mutated.isdisjoint(storages.groups(op.writes)):
+        has_inputs = all(x.name in available or is_worth_saving(x, op) for x in op.inputs)
+        if (has_inputs or widens) and storages.mutated.isdisjoint(storages.groups(op.writes)):
             replayable.append(op)
             available.update(op.writes)
     return rejoined("Recomputation in the backward", Pair(forward, backward), forward.ops, [*replayable, *ops])
