@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
             **os.environ,
             LIBRARY_VARIABLE: str(library),
             TRITON_VARIABLE: "1" if option == "--compile-triton" else "",
-            "LD_PRELOAD": str(library),
+            "LD_PRELOAD": os.pathsep.join(filter(None, [str(library), os.environ.get("LD_PRELOAD")])),
             "PYTEST_PLUGINS": "tests.cuda.standin.plugin",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parents[2]), os.environ.get("PYTHONPATH")])),
             "TRITON_LIBCUDA_PATH": folder,

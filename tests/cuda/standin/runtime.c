@@ -96,7 +96,6 @@ static int give_properties(struct cudaDeviceProp* p) {
 }
 
 static int give_priorities(int* least, int* greatest) { return *least = 0, *greatest = -5, 0; }
-static int give_not_capturing(void* stream, int* status) { ANSWER(status, 0); }
 static int give_active(int device, unsigned* flags, int* active) { return *flags = 0, *active = 1, 0; }
 
 ALIAS(cudaGetDeviceProperties, give_properties)
@@ -139,13 +138,8 @@ ALIAS(cudaMemGetInfo, give_memory)
 
 static int give_millisecond(float* elapsed) { ANSWER(elapsed, 1); }
 
-ALIAS(cudaDeviceSynchronize, succeed)
 ALIAS(cudaDeviceGetStreamPriorityRange, give_priorities)
 ALIAS(cudaStreamCreateWithPriority, give_handle)
-ALIAS(cudaStreamIsCapturing, give_not_capturing)
-ALIAS(cudaStreamGetCaptureInfo, give_not_capturing)
-ALIAS(cudaStreamGetCaptureInfo_v2, give_not_capturing)
-ALIAS(cudaStreamSynchronize, succeed)
 ALIAS(cudaStreamWaitEvent, succeed)
 ALIAS(cudaThreadExchangeStreamCaptureMode, succeed)
 ALIAS(cudaEventCreate, give_handle)
@@ -153,10 +147,54 @@ ALIAS(cudaEventCreateWithFlags, give_handle)
 ALIAS(cudaEventRecord, succeed)
 ALIAS(cudaEventRecordWithFlags, succeed)
 ALIAS(cudaEventQuery, succeed)
-ALIAS(cudaEventSynchronize, succeed)
 ALIAS(cudaEventElapsedTime, give_millisecond)
 ALIAS(cudaEventElapsedTime_v2, give_millisecond)
 ALIAS(cudaEventDestroy, succeed)
+
+// Graphs. A graph is the count of the launches in its capture. As on a GPU, to wait during a capture is an error.
+
+typedef struct { long aten, generated, gemm; } Graph;
+static Graph before_capture;
+static void* capturing_stream;
+static unsigned long long capture_id;
+
+static int wait_for_device() { return capturing_stream ? cudaErrorStreamCaptureUnsupported : 0; }
+static int give_capture_status(void* stream, int* status) { ANSWER(status, stream && stream == capturing_stream); }
+static int give_capture_info(void* stream, int* status, unsigned long long* id) {
+  if (id) *id = capture_id;
+  return give_capture_status(stream, status);
+}
+static int begin_capture(void* stream) {
+  before_capture = (Graph){standin_aten_launches, standin_generated_launches, standin_gemm_launches};
+  return capturing_stream = stream, capture_id++, 0;
+}
+static int end_capture(void* stream, Graph** graph) {
+  *graph = malloc(sizeof(Graph));
+  **graph = (Graph){standin_aten_launches - before_capture.aten, standin_generated_launches - before_capture.generated,
+                    standin_gemm_launches - before_capture.gemm};
+  return capturing_stream = NULL, 0;
+}
+static int count_nodes(Graph* graph, void* nodes, size_t* count) { ANSWER(count, graph->aten + graph->generated + graph->gemm); }
+static int instantiate(Graph** runnable, Graph* graph) { ANSWER(runnable, graph); }
+static int replay(Graph* graph) {
+  standin_aten_launches += graph->aten, standin_generated_launches += graph->generated;
+  return standin_gemm_launches += graph->gemm, 0;
+}
+
+ALIAS(cudaDeviceSynchronize, wait_for_device)
+ALIAS(cudaStreamSynchronize, wait_for_device)
+ALIAS(cudaEventSynchronize, wait_for_device)
+ALIAS(cudaStreamIsCapturing, give_capture_status)
+ALIAS(cudaStreamGetCaptureInfo, give_capture_info)
+ALIAS(cudaStreamGetCaptureInfo_v2, give_capture_info)
+ALIAS(cudaStreamBeginCapture, begin_capture)
+ALIAS(cudaStreamEndCapture, end_capture)
+ALIAS(cudaGraphGetNodes, count_nodes)
+ALIAS(cudaGraphInstantiate, instantiate)
+ALIAS(cudaGraphInstantiateWithFlags, instantiate)
+ALIAS(cudaGraphLaunch, replay)
+ALIAS(cudaGraphDestroy, succeed)
+ALIAS(cudaGraphExecDestroy, succeed)
 
 // Kernels. The answers about occupancy are invented: they steer launch shapes, which nothing here runs.
 
@@ -236,6 +274,10 @@ ALIAS(cublasSgemmStridedBatched, count_gemm)
   X(cuLaunchCooperativeKernel, count_generated)
 
 DRIVER(ALIAS)
+
+// NVRTC 13 asks for this, and crashes if there is no such function.
+int cuGetExportTable_missing() __asm__("cuGetExportTable");
+int cuGetExportTable_missing() { return CUDA_ERROR_NOT_FOUND; }
 
 static void* driver_function(const char* name) {
 #define FIND(known, body) if (!strcmp(name, #known)) return body;
