@@ -45,13 +45,17 @@ class CompiledBackward:
         capture: Capture,
         forward: Trace,
         lowered: Trace,
+        order: Sequence[Op],
         lookups: Sequence[Op],
         finish: Finish,
         compile_kernels: CompileKernels,
     ) -> None:
-        """`lowered` takes what `forward` saves. `lookups` are the forward's ops that ask the weight cache."""
+        """`lowered` takes what `forward` saves, and `order` has its ops as kernels will run them.
+
+        `lookups` are the forward's ops that ask the weight cache.
+        """
         self._lowered, saved = lowered, forward.results[1]
-        pieces = cut(forward, lowered, capture)
+        pieces = cut(forward, lowered, order, capture)
         runners = {part: Runner(part, finish) for piece in pieces for part in (*piece.shared, piece)}
         self._runners = list(runners.values())
         differentiable = [index for index, kind in enumerate(capture.output_kinds) if kind.has_cotangent]

@@ -2,7 +2,7 @@
 
 import graphlib
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from thunder_amp._autograd.buckets import Buckets
@@ -35,7 +35,7 @@ class Piece:
 
 
 class _Cutter:
-    def __init__(self, forward: Trace, backward: Trace, capture: Capture) -> None:
+    def __init__(self, forward: Trace, backward: Trace, order: Sequence[Op], capture: Capture) -> None:
         self._backward, self._capture, self._storages = backward, capture, Storages(backward)
         self._forward_storages = Storages(forward)
         self._saved = backward.args[: len(forward.results[1])]
@@ -45,7 +45,11 @@ class _Cutter:
         gradients = zip(capture.forward.args, backward.results, strict=False)
         of_weights = [grad for x, grad in gradients if grad is not None and x.name in capture.weights]
         buckets = Buckets({grad.name: grad.meta.nbytes for grad in of_weights}, grouping.readers)
-        self._chains = {outputs: self._chain(outputs, buckets.split(ops)) for outputs, ops in grouping.groups.items()}
+        places = {op: place for place, op in enumerate(order)}
+        self._chains = {
+            outputs: self._chain(outputs, buckets.split(sorted(ops, key=places.__getitem__)))
+            for outputs, ops in grouping.groups.items()
+        }
         self._nodes = [piece for chain in self._chains.values() for piece in chain]
         self._node_of = {piece.node_of: piece for piece in self._nodes if piece.node_of is not None}
         self._makers = {grouping.cotangents[index].name: piece for index, piece in self._node_of.items()}
@@ -154,6 +158,6 @@ class _Cutter:
         return ordered
 
 
-def cut(forward: Trace, backward: Trace, capture: Capture) -> list[Piece]:
+def cut(forward: Trace, backward: Trace, order: Sequence[Op], capture: Capture) -> list[Piece]:
     """Needs the lowered backward of `forward`. Gives the pieces that are nodes, in running order."""
-    return _Cutter(forward, backward, capture).cut()
+    return _Cutter(forward, backward, order, capture).cut()

@@ -12,6 +12,7 @@ from thunder_amp._fusion.builds import (
 )
 from thunder_amp._fusion.fusible import FUSIBLE, PRODUCTS
 from thunder_amp._fusion.fusing import fuse
+from thunder_amp._fusion.partition import kernel_order
 from thunder_amp._fusion.registry import choose, is_known, is_stand_in, register, thunder_executor
 from thunder_amp._fusion.selection import Selector
 from thunder_amp._fusion.store import Slot, is_store_empty, own_code
@@ -37,6 +38,7 @@ __all__ = [
     "is_known",
     "is_stand_in",
     "is_store_empty",
+    "kernel_order",
     "own_code",
     "portable",
     "register",

@@ -128,14 +128,41 @@ class _Scheduler:
         freed = sum(x.meta.nbytes for x in map(self.trace.values.get, dying) if isinstance(x, Value))
         return freed > sum(x.meta.nbytes for x in op.outputs if isinstance(x, Value))
 
+    def _may_grow(self, group: Group, now: Op) -> bool:
+        made = (name for op in group.ops if not op.is_view for name in op.writes)
+        return any(self.fused_until.get(name, -1) > self.order[now] for name in made)
+
     def _waits_in_vain(self, group: Group, now: Op) -> bool:
         """Whether the group can grow no more, and holds more memory while it waits than once it has run."""
-        made = [x for op in group.ops if not op.is_view for x in op.outputs]
-        if any(self.fused_until.get(x.name, -1) > self.order[now] for x in made):
+        if self._may_grow(group, now):
             return False
+        made = [x for op in group.ops if not op.is_view for x in op.outputs]
         held = [base for base in group.bases if base not in self.waiting and base not in self.views]
         results = [x for x in made if x.name not in group.bases]
         return sum(self.trace.values[base].meta.nbytes for base in held) > sum(x.meta.nbytes for x in results)
+
+
+class _PromptScheduler(_Scheduler):
+    """A group whose results are only returned runs as soon as it is complete."""
+
+    def __init__(self, trace: Trace, select: Select) -> None:
+        super().__init__(trace, select)
+        unfused = (op for op in self.ops if op not in self.backends and not op.is_view)
+        self.awaited = {self.storages.base(name) for op in unfused for name in op.reads}
+
+    def _unfused(self, op: Op) -> None:
+        for group in list(self.open):
+            made = (name for member in group.ops if not member.is_view for name in member.writes)
+            if self.awaited.isdisjoint(made) and not self._may_grow(group, op):
+                self._close(group)
+        super()._unfused(op)
+
+
+def kernel_order(trace: Trace, select: Select) -> list[Op]:
+    """The trace's ops with those of each region side by side, so that a cut before an unfused op splits no region."""
+    steps = _PromptScheduler(trace, select).run()
+    ordered = (op for step in steps for op in (step.ops if isinstance(step, Group) else [step]))
+    return list(dict.fromkeys((*ordered, *trace.ops)))
 
 
 def partition(trace: Trace, select: Select) -> list[Op | Group]:

@@ -8,8 +8,8 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse
-from thunder_amp._ir import SIZE_FUNCTIONS, Storages, Trace
+from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse, kernel_order
+from thunder_amp._ir import SIZE_FUNCTIONS, Op, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import (
     AutocastTransform,
@@ -126,6 +126,9 @@ class Pipeline:
             )
             is_foreign = changed is not forward[-1] and not isinstance(transform, AutocastTransform)
             forward.add(adopt(transform, forward[-1], changed) if is_foreign else changed)
+
+    def backward_order(self) -> list[Op]:
+        return kernel_order(self.backward[-1], self._context.select)
 
     def finish(self, steps: Steps, take_inputs: bool = False) -> None:
         _choose_kernels(steps, self._context, self._backends, take_inputs)

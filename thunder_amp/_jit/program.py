@@ -47,7 +47,13 @@ class Program:
             forward = next(trace for trace in reversed(pipeline.forward) if isinstance(trace, Trace))
             kernels = functools.partial(compile_together, in_background=background)
             self._backward = CompiledBackward(
-                capture, forward, pipeline.backward[-1], pipeline.cache_lookups, finish, kernels
+                capture,
+                forward,
+                pipeline.backward[-1],
+                pipeline.backward_order(),
+                pipeline.cache_lookups,
+                finish,
+                kernels,
             )
 
     @property
