@@ -63,7 +63,8 @@ def look_up(text: str) -> Any:
                 return None
             owner = ".".join([root, *parts[:index]])
             names = [f"{owner}.{name}" for name in dir(found)]
-            names += [f"torch.nn.functional.{part}"] * hasattr(torch.nn.functional, part)
+            if hasattr(torch.nn.functional, part):
+                names.append(f"torch.nn.functional.{part}")
             raise ValueError(f"Policy: there is no {text}.{near(text, names)}")
         found = getattr(found, part)
     return found

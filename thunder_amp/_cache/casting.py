@@ -49,7 +49,7 @@ def cast_together(casts: Sequence[tuple[Tensor, torch.dtype]], pooled: Container
     return copies
 
 
-class _Plan(NamedTuple):
+class _RepeatedCasts(NamedTuple):
     are_alike: Callable[..., bool]
     device: int
     layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # of the copies
@@ -61,7 +61,7 @@ class Caster:
 
     def __init__(self, dtypes: Sequence[torch.dtype], is_pooled: bool = False) -> None:
         self._dtypes, self._pooled = dtypes, range(len(dtypes) if is_pooled else 0)
-        self._plan: _Plan | None = None
+        self._plan: _RepeatedCasts | None = None
 
     def __call__(self, *sources: Tensor) -> list[Tensor]:
         plan = self._plan
@@ -76,7 +76,7 @@ class Caster:
         return copies
 
 
-def _plan_for(sources: Sequence[Tensor], copies: Sequence[Tensor]) -> _Plan | None:
+def _plan_for(sources: Sequence[Tensor], copies: Sequence[Tensor]) -> _RepeatedCasts | None:
     """None unless they are one group of ordinary tensors."""
     pairs = list(zip(copies, sources, strict=True))
     if torch.is_inference_mode_enabled() or not are_plain(sources) or any(type(x) is not Tensor for x in copies):
@@ -87,7 +87,7 @@ def _plan_for(sources: Sequence[Tensor], copies: Sequence[Tensor]) -> _Plan | No
         return None
     ends = list(itertools.accumulate(map(len, _buckets(pairs))))
     layouts = [(tuple(copy.shape), copy.stride(), copy.dtype) for copy in copies]
-    return _Plan(likeness_test(sources), sources[0].get_device(), layouts, list(map(slice, [0, *ends], ends)))
+    return _RepeatedCasts(likeness_test(sources), sources[0].get_device(), layouts, list(map(slice, [0, *ends], ends)))
 
 
 def _is_large_on_cpu(source: Tensor, dtype: torch.dtype) -> bool:

@@ -15,7 +15,7 @@ from .request import Pooled, Request
 _PATIENCE = 500
 
 
-class _Steps:
+class _StepCounter:
     """Counts the steps of all optimizers."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class _Steps:
             self.count += 1
 
 
-_steps = functools.cache(_Steps)
+_steps = functools.cache(_StepCounter)
 
 
 def step_count() -> int:

@@ -21,7 +21,7 @@ SAMPLE_SIZE = 64
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORDS = {1: "b", 2: "h", 4: "i", 8: "q"}
 # One array type that is long enough for any weight, because ctypes makes a class for each length.
-_Memory = ctypes.c_char * (1 << 46)
+_AllBytes = ctypes.c_char * (1 << 46)
 
 
 def can_compare(weight: Tensor) -> bool:
@@ -48,7 +48,7 @@ def sample(weight: Tensor) -> Unchanged:
 def _every_nth(weight: Tensor, step: int) -> Unchanged:
     # Reading the memory directly is several times quicker than the cheapest torch op.
     address, size = address_of(weight), weight.element_size()
-    memory = memoryview(_Memory.from_address(address + int(weight.storage_offset()) * size)).cast("B")
+    memory = memoryview(_AllBytes.from_address(address + int(weight.storage_offset()) * size)).cast("B")
     words = memory[: weight.nbytes].cast(_WORDS[size])[::step]  # type: ignore[call-overload]
     noted = words.tobytes()
     return lambda weight: address_of(weight) == address and words.tobytes() == noted

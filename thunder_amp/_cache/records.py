@@ -12,11 +12,11 @@ from .contents import Unchanged
 from .recall import Recall
 from .request import Layout, Request
 
-Geometry = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
+WeightView = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
 Form = tuple[torch.dtype, Layout | None]
 
 
-def geometry_of(weight: Tensor) -> Geometry:
+def geometry_of(weight: Tensor) -> WeightView:
     return int(weight.storage_offset()), weight.shape, weight.stride(), weight.dtype
 
 
@@ -81,7 +81,7 @@ class Record:
     """One storage. There is only one record, or marking again for one user would hide a write from another."""
 
     storage: "weakref.ref[UntypedStorage]"
-    entries: dict[Geometry, WeightEntry] = field(default_factory=dict)
+    entries: dict[WeightView, WeightEntry] = field(default_factory=dict)
     marked: bool = False
     foreign: bool = False  # marking has failed
     captured: bool = False  # a CUDA graph may write to it

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_amp._state import nesting_depth
 from thunder_amp._torch.dispatch import TorchDispatchMode, suspended_dispatch_modes
 
 
 def is_open() -> bool:
     """Whether this thread is inside any `torch.autocast`, enabled or not."""
-    depth = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
-    return depth > 0
+    return nesting_depth() > 0
 
 
 class RegionEnd(threading.local):

@@ -15,7 +15,7 @@ from . import blind_spots, contents, mapped, optimizers, region, streams, thread
 from .casting import cast_together, ordinary_tensors
 from .lock import DeferringLock
 from .recall import Recall
-from .records import Copy, Form, Geometry, Record, Shortcuts, WeightEntry, geometry_of
+from .records import Copy, Form, Record, Shortcuts, WeightEntry, WeightView, geometry_of
 from .request import Lifetime, Pooled, Request
 
 _FOREIGN = "writes to its memory cannot be seen (shared, pinned, a mapped file or another library's)"
@@ -379,7 +379,7 @@ class Store:
 
         self.lock.defer(forget)
 
-    def _on_leaf_death(self, record: Record, geometry: Geometry, _: object) -> None:
+    def _on_leaf_death(self, record: Record, geometry: WeightView, _: object) -> None:
         def forget() -> None:
             if (entry := record.entries.pop(geometry, None)) is not None:
                 self._expire(entry)

@@ -37,7 +37,9 @@ def _may_write(innermost: FrameType) -> bool:
 
 
 def _is_torchs(value: object) -> bool:
-    module = value.__name__ if isinstance(value, ModuleType) else value.__module__ if isinstance(value, type) else ""
+    if not isinstance(value, (ModuleType, type)):
+        return False
+    module = value.__name__ if isinstance(value, ModuleType) else value.__module__
     return module.partition(".")[0] == "torch"
 
 

@@ -56,7 +56,7 @@ class Assembly:
     def __init__(self, session: Session) -> None:
         self.session, self.names, self.fakes, self.recorder = session, session.names, session.fakes, session.recorder
         self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
-        self.outputs = ending.Outputs(self.recorder, self._variable_of)
+        self.outputs = ending.TraceOutputs(self.recorder, self._variable_of)
         self._backward = BackwardRecorder(self.recorder, self.calls)
         self._late: list[tuple[Handle, Callable[[], str]]] = []
         self._late_builder = Rebuilder(self.guards, self.machine.created, self.outputs.detached_code, "held")

@@ -22,7 +22,7 @@ def is_new_leaf(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_view(value)
 
 
-class Outputs:
+class TraceOutputs:
     """The tensors and numbers that the epilogue needs from the forward trace."""
 
     def __init__(self, recorder: Recorder, variable_of: Callable[[Input], str]) -> None:

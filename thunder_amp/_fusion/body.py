@@ -44,7 +44,9 @@ class Body:
         values = dict(zip((x.name for x in self.tensors), tensors, strict=True))
 
         def look_up(x: Any) -> Any:
-            return evaluate(x) if isinstance(x, Number) else values[x.name] if isinstance(x, Value) else x
+            if isinstance(x, Number):
+                return evaluate(x)
+            return values[x.name] if isinstance(x, Value) else x
 
         for op in self.ops:
             op_args, op_kwargs = map_leaves(look_up, op.operator_arguments)

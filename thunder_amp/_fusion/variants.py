@@ -138,8 +138,13 @@ def _record(body: Body, kinds: Sequence[int], symbols: Sequence[Any]) -> tuple[t
 
     def evaluator() -> Callable[[Any], Any]:
         unused = iter(symbols)
-        terms = [next(unused) if kind == 2 else -next(unused) if kind == -2 else kind for kind in kinds]
-        return functools.partial(body.terms.evaluate, terms)
+
+        def term(kind: int) -> Any:
+            if abs(kind) < 2:  # the kernel is built for this very value
+                return kind
+            return next(unused) if kind > 0 else -next(unused)
+
+        return functools.partial(body.terms.evaluate, list(map(term, kinds)))
 
     evaluate, count = evaluator(), len(body.tensors)
     inputs = [

@@ -31,7 +31,8 @@ class Range:
 def ranges_by_module(low: Findings, exact: Findings) -> list[Range]:
     groups: dict[tuple[str, str], dict[bool, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for (phase, site), sizes in exact.ranges.items():
-        groups[phase, site.module or ""][(phase, site) in low.low_sites].append(sizes)
+        is_low = (phase, site) in low.low_sites
+        groups[phase, site.module or ""][is_low].append(sizes)
     ranges = []
     for key, by_precision in groups.items():
         is_low = True in by_precision

@@ -17,12 +17,12 @@ from thunder_amp._jit.fallback import Invocation
 from thunder_amp._jit.options import Options
 from thunder_amp._paths import ModulePaths
 
-Terms = tuple[Any, ...]  # only ever compared
+SharingKey = tuple[Any, ...]  # only ever compared
 
 
 class _Offer(NamedTuple):
-    terms: Terms
-    naming: Terms | None
+    terms: SharingKey
+    naming: SharingKey | None
     module: weakref.ref[torch.nn.Module]  # that it was compiled for
     entry: weakref.ref[Entry]
     sizes: SizeHistory
@@ -31,7 +31,7 @@ class _Offer(NamedTuple):
 _offers: "weakref.WeakKeyDictionary[type, list[_Offer]]" = weakref.WeakKeyDictionary()  # oldest first
 
 
-def terms_of(options: Options, is_part: bool) -> Terms | None:
+def terms_of(options: Options, is_part: bool) -> SharingKey | None:
     """Equal for compilers that would make the same trace of the same call. None for one that keeps to itself."""
     given = options.given
     # Other transforms, and the interpreter's log, are there to see each compilation.
@@ -48,7 +48,7 @@ def _module_of(fn: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
-def _naming(call: Invocation, options: Options) -> Terms | None:
+def _naming(call: Invocation, options: Options) -> SharingKey | None:
     """What a policy goes by and no guard checks: the paths of each module, and the policies that some have."""
     paths = ModulePaths.reached_by(*call)
     if not (options.policy or paths.policies):
@@ -57,7 +57,7 @@ def _naming(call: Invocation, options: Options) -> Terms | None:
     return tuple(paths.classes.items()), tuple(map(tuple, paths.aliases.values())), policies
 
 
-def offer(entry: Entry, capture: Capture, call: Invocation, options: Options, terms: Terms | None) -> None:
+def offer(entry: Entry, capture: Capture, call: Invocation, options: Options, terms: SharingKey | None) -> None:
     if terms is None or (module := _module_of(call.fn)) is None:
         return
     own = itertools.chain(module.modules(), module.parameters(), module.buffers())
@@ -67,7 +67,7 @@ def offer(entry: Entry, capture: Capture, call: Invocation, options: Options, te
         _offers[type(module)] = [*alive, new]
 
 
-def offered(call: Invocation, options: Options, terms: Terms | None) -> Iterator[tuple[Entry, SizeHistory]]:
+def offered(call: Invocation, options: Options, terms: SharingKey | None) -> Iterator[tuple[Entry, SizeHistory]]:
     """The newest first. To compile the very same module again is to ask for a new trace."""
     if terms is None or (module := _module_of(call.fn)) is None:
         return

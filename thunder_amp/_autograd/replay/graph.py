@@ -43,8 +43,9 @@ def own_nodes(start: Any) -> set[Any]:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             function = class_of(node) if isinstance(node, BackwardCFunction) else None
-            edges = () if function is Attach else node.next_functions[:1] if function is Divert else node.next_functions
-            waiting += [earlier for earlier, _ in edges]
+            if function is not Attach:
+                edges = node.next_functions[:1] if function is Divert else node.next_functions
+                waiting += [earlier for earlier, _ in edges]
     return nodes
 
 

@@ -120,7 +120,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else _like(tensor, tensor.shape, dtype).copy_(tensor)
 
 
-class _Body:
+class _LoopBody:
     """Builds a loop's body. Its parameters stand for values of the outer trace, or for blocks of them."""
 
     def __init__(self, layer: Layer, names: Names, width: int) -> None:
@@ -162,7 +162,7 @@ def statistics(
     build: Builder, layer: Layer, width: int, columns: Value, target: Value, with_sum: bool, context: Context
 ) -> list[Value]:
     """As `_softmax.statistics`."""
-    body = _Body(layer, build.names, width)
+    body = _LoopBody(layer, build.names, width)
     parts = _softmax.statistics(body.build, body.logits, body.take(columns, 0), body.take(target), with_sum)
     loop, args = body.loop(StatisticsLoop, parts, context)
     outputs = [build.like(part.meta) for part in parts]
@@ -180,7 +180,7 @@ def gradients(
     context: Context,
 ) -> dict[Op, list[Op]]:
     """Writes a loop that gives what the consumers of the logits' gradient gave. Returns what becomes of those ops."""
-    body = _Body(layer, build.names, width)
+    body = _LoopBody(layer, build.names, width)
     inner_rows = _softmax.RowGradients(*map(body.take, rows))
     gradient = _softmax.gradient(body.build, body.logits, body.take(columns, 0), inner_rows, rounding)
     parts, dims = zip(*(_consume(body, consumer, gradient) for consumer in layer.consumers), strict=True)
@@ -196,7 +196,7 @@ def gradients(
     return replacements
 
 
-def _consume(body: _Body, consumer: Consumer, gradient: Value) -> tuple[tuple[Value, ...], int | None]:
+def _consume(body: _LoopBody, consumer: Consumer, gradient: Value) -> tuple[tuple[Value, ...], int | None]:
     """A consumer's result for one block, or its factors, and its dimension that runs over the classes."""
     build, (op, position, transposed) = body.build, consumer
     if op.target is not aten.mm.default:

@@ -167,7 +167,9 @@ class Matcher:
             return GradientStep(op)
         if op.target is not aten.add.Tensor or op.kwargs or len(op.reads) != 2:
             return None
-        other, roundings = op.args[op.args[0].name == value.name], list[torch.dtype]()
+        left, right = op.args
+        other = right if left.name == value.name else left
+        roundings: list[torch.dtype] = []
         while (cast := self._back.maker(other)) is not None and cast.is_cast:
             other, roundings = cast.args[0], [other.meta.dtype, *roundings]
         is_by_row = isinstance(other, Value) and other.meta.shape == value.meta.shape and other.meta.strides[-1] == 0

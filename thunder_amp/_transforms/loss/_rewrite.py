@@ -19,7 +19,7 @@ def fuse_losses(pair: Pair, context: Context) -> Pair:
     if not any(op.target is aten.nll_loss_forward.default for op in pair.forward.ops):
         return pair
     forward, backward = aligned(pair)
-    matcher, memory = Matcher(forward, backward), _Memory(Pair(forward, backward), context.weights)
+    matcher, memory = Matcher(forward, backward), _Writers(Pair(forward, backward), context.weights)
     order = {op: index for index, op in enumerate(forward.ops)}
     replacements: dict[Op, list[Op]] = {}
     for loss in matcher.losses():
@@ -40,7 +40,7 @@ def fuse_losses(pair: Pair, context: Context) -> Pair:
     return rejoined("Fusion of the loss", Pair(forward, backward), replaced(forward, replacements), backward_ops)
 
 
-class _Memory:
+class _Writers:
     """Who else may write into what the fused loss reads later than the plain one did."""
 
     def __init__(self, pair: Pair, weights: Container[str]) -> None:
@@ -71,11 +71,11 @@ class _Memory:
 
 
 class _Rewriter:
-    def __init__(self, loss: Loss, layer: Layer | None, build: Builder, memory: _Memory, context: Context) -> None:
+    def __init__(self, loss: Loss, layer: Layer | None, build: Builder, memory: _Writers, context: Context) -> None:
         self._loss, self._layer, self._build, self._memory, self._context = loss, layer, build, memory, context
         meta = loss.logits.meta
         self._classes, self._count, self._device = meta.shape[-1], product(*meta.shape[:-1]), meta.device
-        self._width = layer and _blocks.block_width(layer) or 0
+        self._width = (_blocks.block_width(layer) or 0) if layer else 0
         self._replacements: dict[Op, list[Op]] = {}
         self._rows = self._chosen_rows()
         self._target = self._column(_rows.target_columns, loss.nll.args[1], self._classes, self._rows, self._count)

@@ -37,7 +37,7 @@ def statistics(build: Builder, logits: Value, columns: Value, target: Value, wit
     exponentials = build.pointwise(aten.exp.default, build.pointwise(aten.sub.Tensor, wide, highest))
     is_other = build.pointwise(aten.ne.Tensor, columns, target, dtype=torch.bool)
     only_target = build.pointwise(aten.masked_fill.Scalar, wide, is_other, 0.0, dtype=torch.float32)
-    summed = [exponentials, only_target, *[wide] * with_sum]
+    summed = [exponentials, only_target, wide] if with_sum else [exponentials, only_target]
     return [highest, *(build.reduce(aten.sum.dim_IntList, x, 1) for x in summed)]
 
 
