@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from thunder_amp._capture import Dependence, caused_by, or_zeros
-from thunder_amp._ir import Op, Storages, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Op, Storages, Trace, Value, without_dead_code
 from thunder_amp._torch.storage import strided_zeros
 
 aten = torch.ops.aten
@@ -85,5 +85,5 @@ def for_gradients(piece: Trace, gradients: Collection[str], absent: Collection[s
     pruner = _Pruner(piece, gradients, absent)
     for op in piece.ops:
         pruner.take(op)
-    pruned = piece.derive("", pruner.ops, tuple(map(pruner.result, piece.results)))
-    return pruned.derive("Pruning to the gradients that exist", eliminate_dead_code(pruned))
+    results = tuple(map(pruner.result, piece.results))
+    return without_dead_code(piece.derive("Pruning to the gradients that exist", pruner.ops, results))

@@ -10,7 +10,7 @@ from thunder_amp._fusion.fusible import PRODUCTS
 from thunder_amp._fusion.partition import Group, partition
 from thunder_amp._fusion.region import Region
 from thunder_amp._fusion.registry import thunder_executor
-from thunder_amp._ir import Number, Op, Site, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Number, Op, Site, Trace, Value, without_dead_code
 from thunder_amp._transforms import Context
 
 
@@ -69,5 +69,4 @@ def fuse(trace: Trace, context: Context) -> Trace:
             step = _region(step, needed, f"{prefix}{counts[prefix]}", examples)
             counts[prefix] += 1
         ops.append(step)
-    fused = trace.derive("", ops)
-    return fused.derive(f"Fusion ({', '.join(counts)})", eliminate_dead_code(fused))
+    return without_dead_code(trace.derive(f"Fusion ({', '.join(counts)})", ops))

@@ -1,6 +1,6 @@
 """Thunder's traces, bound symbols and proxies, with what our passes need added: strides, aliasing and origins."""
 
-from thunder_amp._ir.analysis import Storages, eliminate_dead_code
+from thunder_amp._ir.analysis import Storages, eliminate_dead_code, without_dead_code
 from thunder_amp._ir.building import Builder, Flow, dense_meta, in_dependency_order, product, replaced
 from thunder_amp._ir.layout import wrapped
 from thunder_amp._ir.ops import Op, flat
@@ -37,5 +37,6 @@ __all__ = [
     "replaced",
     "substitute",
     "tensors_in",
+    "without_dead_code",
     "wrapped",
 ]

@@ -47,3 +47,8 @@ def eliminate_dead_code(trace: Trace) -> list[Op]:
             needed.update(symbol for x in op.tensors for number in x.meta.numbers for symbol in number.symbols)
             read_groups |= storages.groups(op.reads)
     return alive[::-1]
+
+
+def without_dead_code(trace: Trace) -> Trace:
+    """The last step of a pass that may have left some ops unused."""
+    return trace.derive(trace.made_by, eliminate_dead_code(trace))

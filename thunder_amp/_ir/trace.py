@@ -38,6 +38,7 @@ class Trace(TraceCtx):
         self.namer, self.names = names, names.taken
         self._siginfo = SigInfo.from_name_and_args(name, inputs)
         self.bound_symbols = [*ops, Op.call(None, (results,), None, sym=prims.python_return, keep=True)]
+        self.made_by = made_by
         self.set_provenance(TraceProvenance(made_by))
 
     def derive(

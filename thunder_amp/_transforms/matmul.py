@@ -8,18 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from thunder_amp._ir import (
-    Builder,
-    Flow,
-    Op,
-    Storages,
-    TensorMeta,
-    Trace,
-    Value,
-    eliminate_dead_code,
-    product,
-    replaced,
-)
+from thunder_amp._ir import Builder, Flow, Op, Storages, TensorMeta, Trace, Value, product, replaced, without_dead_code
 from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
@@ -53,8 +42,7 @@ def fold_batched_products(trace: Trace, context: Context) -> Trace:
         replacements[op] = build.ops
     if not replacements:
         return trace
-    trace = trace.derive("", replaced(trace, replacements))
-    return trace.derive("Folding of batched products", eliminate_dead_code(trace))
+    return without_dead_code(trace.derive("Folding of batched products", replaced(trace, replacements)))
 
 
 def _repeated_matrix(operand: Value, flow: Flow) -> Value | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from thunder_amp._buffers import Use
 from thunder_amp._cache import Lifetime
-from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code, without_dead_code
 
 
 class Pair(NamedTuple):
@@ -56,16 +56,18 @@ def aligned(pair: Pair) -> Pair:
     renames = {old.name: new for old, new in zip(backward.args, saved, strict=False)}
     results = tuple(None if x is None else renames.get(x.name, x) for x in backward.results)
     ops = [op.renamed(renames) for op in backward.ops]
-    return Pair(forward, backward.derive("", ops, results, [*saved, *backward.args[len(saved) :]]))
+    inputs = [*saved, *backward.args[len(saved) :]]
+    return Pair(forward, backward.derive("Renaming of the saved values", ops, results, inputs))
 
 
 def rejoined(made_by: str, pair: Pair, forward_ops: Sequence[Op], backward_ops: Sequence[Op]) -> Pair:
     """An aligned pair with new ops. The backward may read any value of the forward, and just those are saved."""
     outputs, saved = pair.forward.results
-    forward, backward = pair.forward.derive("", forward_ops), pair.backward
+    forward, backward = pair.forward.derive(made_by, forward_ops), pair.backward
     if backward is not None:
         own_inputs = backward.args[len(saved) :]
-        ops = eliminate_dead_code(backward.derive("", backward_ops, inputs=[*forward.values.values(), *own_inputs]))
+        readable = [*forward.values.values(), *own_inputs]
+        ops = eliminate_dead_code(backward.derive(made_by, backward_ops, inputs=readable))
         made = {name for op in ops for name in op.writes}
         read = [name for op in ops for name in op.reads] + [x.name for x in backward.results if x is not None]
         read += [x.name for x in saved if not isinstance(x, Value)]
@@ -74,8 +76,7 @@ def rejoined(made_by: str, pair: Pair, forward_ops: Sequence[Op], backward_ops: 
             forward.values[name] for name in dict.fromkeys(read) if name in forward.values and name not in made
         )
         backward = backward.derive(made_by, ops, inputs=[*saved, *own_inputs])
-    forward = forward.derive("", forward_ops, (outputs, saved))
-    return Pair(forward.derive(made_by, eliminate_dead_code(forward)), backward)
+    return Pair(without_dead_code(forward.derive(made_by, forward_ops, (outputs, saved))), backward)
 
 
 def on_each(trace_pass: TracePass) -> PairPass:

@@ -1,10 +1,11 @@
 """From torch calls to a flat list of ATen ops, with nothing done twice or in place that need not be."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from thunder_amp._ir import Handle, Op, Storages, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Handle, Op, Storages, Trace, Value, without_dead_code
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.overloads import out_of_place, schema_of
 from thunder_amp._torch.pytree import tree_map
@@ -20,20 +21,30 @@ _RESHAPING = (aten.reshape.default, aten.expand.default, *_PERMUTING)
 
 def simplify(trace: Trace, context: Context) -> Trace:
     """Needs a trace with autocast's casts. Leaves one whose ops all have a target."""
-    trace = trace.derive("", [op for call in trace.ops for op in (call.subsymbols if call.target is None else [call])])
-    assert not any(op.is_wanted_cast for op in trace.ops), "the autocast transform has not run"
-    trace = trace.derive("", eliminate_dead_code(trace))
-    trace = trace.derive("", _out_of_place(trace))
+    trace = without_dead_code(_flatten(trace))
+    trace = _write_out_of_place(trace)
     trace = _share_casts(trace, context.weights)
+    trace = _loosen_views(trace)
+    ops = _shorten_views(map(_without_empty_operands, trace.ops))
+    return without_dead_code(trace.derive("Lowering to ATen ops", ops))
+
+
+def _flatten(trace: Trace) -> Trace:
+    ops = [op for call in trace.ops for op in (call.subsymbols if call.target is None else [call])]
+    assert not any(op.is_wanted_cast for op in ops), "the autocast transform has not run"
+    return trace.derive("Flattening of torch calls", ops)
+
+
+def _loosen_views(trace: Trace) -> Trace:
+    """A copy does as well as a view, unless something is written into that memory."""
     storages = Storages(trace)
     ops = [
         Op.call(aten.reshape.default, op.args, op.output, site=op.site, views=op.views)
         if op.target in _STRICT_VIEWS and storages.group(op.output.name) not in storages.mutated
-        else _without_empty_operands(op)
+        else op
         for op in trace.ops
     ]
-    trace = trace.derive("", _shorten_views(ops))
-    return trace.derive("Lowering to ATen ops", eliminate_dead_code(trace))
+    return trace.derive("Reshapes for views", ops)
 
 
 def _without_empty_operands(op: Op) -> Op:
@@ -41,14 +52,13 @@ def _without_empty_operands(op: Op) -> Op:
     if op.target is not aten.cat.default:
         return op
     tensors = [x for x in op.args[0] if x.meta.shape != (0,) or x.meta.dtype is not op.output.meta.dtype]
-    if len(tensors) in (0, len(op.args[0])) or not op.output.meta.contiguous:
-        return op
-    if len(tensors) > 1 or tensors[0].meta.dtype is not op.output.meta.dtype:
+    is_one_left = len(tensors) == 1 and len(op.args[0]) > 1
+    if not is_one_left or not op.output.meta.contiguous or tensors[0].meta.dtype is not op.output.meta.dtype:
         return op
     return Op.call(aten.clone.default, tensors, op.output, {"memory_format": torch.contiguous_format}, site=op.site)
 
 
-def _shorten_views(ops: list[Op]) -> list[Op]:
+def _shorten_views(ops: Iterable[Op]) -> list[Op]:
     """Composites and their gradients are full of views that undo each other, and each costs a call."""
     views: dict[str, Op] = {}
     renames: dict[str, Value] = {}
@@ -58,11 +68,8 @@ def _shorten_views(ops: list[Op]) -> list[Op]:
         if op.target in _RESHAPING and op.is_view:
             source = op.args[0]
             if (inner := views.get(source.name)) is not None and inner.target is op.target is aten.reshape.default:
-                op = (
-                    op.renamed({source.name: inner.args[0]})
-                    if inner.args[0].meta.contiguous
-                    else _without_empty_operands(op)
-                )
+                if inner.args[0].meta.contiguous:
+                    op = op.renamed({source.name: inner.args[0]})
             permutes_again = inner is not None and inner.target in _PERMUTING and op.target in _PERMUTING
             undone = inner.args[0] if inner is not None and permutes_again else op.args[0]
             if undone.meta == op.output.meta:
@@ -95,7 +102,7 @@ def _functional_twin(op: Op) -> Any:
     return twin if agree and same_layout and first.meta.dtype.is_floating_point and not is_comparison else None
 
 
-def _out_of_place(trace: Trace) -> list[Op]:
+def _write_out_of_place(trace: Trace) -> Trace:
     """An in-place op whose old value nobody can see again makes a new tensor instead, and so can be fused."""
     storages, ops = Storages(trace), trace.ops
     born = {name: index for index, op in enumerate(ops) for name in op.writes}
@@ -113,7 +120,7 @@ def _out_of_place(trace: Trace) -> list[Op]:
         whole = op.args[0].meta.numel == trace.values[group].meta.numel
         if whole and not any(born[name] < index < last_read.get(name, -1) for name in members[group]):
             ops[index] = Op.call(twin, op.args, op.output, op.kwargs, site=op.site)
-    return ops
+    return trace.derive("Writes out of place", ops)
 
 
 def _share_casts(trace: Trace, weights: dict[str, str]) -> Trace:
@@ -136,4 +143,5 @@ def _share_casts(trace: Trace, weights: dict[str, str]) -> Trace:
                     renames[op.output.name] = shared
                     continue
         ops.append(op)
-    return trace.derive("", ops, tree_map(lambda x: x if x is None else renames.get(x.name, x), trace.results))
+    results = tree_map(lambda x: x if x is None else renames.get(x.name, x), trace.results)
+    return trace.derive("Sharing of casts", ops, results)

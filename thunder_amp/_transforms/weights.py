@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from thunder_amp._cache import CachedCasts, Request
-from thunder_amp._ir import Op, Storages, Value, eliminate_dead_code, map_leaves
+from thunder_amp._ir import Op, Storages, Value, map_leaves, without_dead_code
 from thunder_amp._transforms.passes import Context, Pair
 
 aten = torch.ops.aten
@@ -68,8 +68,12 @@ def cache_weight_casts(pair: Pair, context: Context) -> Pair:
     look_up()
     if not renames:
         return pair
-    trace = trace.derive("", ops, map_leaves(lambda x: renames.get(x.name, x), trace.results))
-    return Pair(trace.derive("Weight cache", eliminate_dead_code(trace)), pair.backward)
+    results = map_leaves(lambda x: renames.get(x.name, x), trace.results)
+    return Pair(without_dead_code(trace.derive("Weight cache", ops, results)), pair.backward)
+
+
+def _is_whole_view(op: Op) -> bool:
+    return getattr(op.target, "overloadpacket", None) in _WHOLE_VIEWS
 
 
 def _views_of_weight(op: Op, producers: dict[str, Op], weights: dict[str, str]) -> list[Op] | None:
@@ -80,9 +84,7 @@ def _views_of_weight(op: Op, producers: dict[str, Op], weights: dict[str, str]) 
     if source.name in weights:
         return []
     chain: list[Op] = []
-    while (view := producers.get(source.name)) is not None and getattr(
-        view.target, "overloadpacket", None
-    ) in _WHOLE_VIEWS:
+    while (view := producers.get(source.name)) is not None and _is_whole_view(view):
         chain.insert(0, view)
         source = view.args[0]
     same_layout = replace(op.args[0].meta, dtype=result.dtype) == result
