@@ -43,9 +43,13 @@ def verified_passes():
     """Each pass of each compilation has its result verified."""
     from tests.verifier import checked
     from thunder_amp._jit import pipeline
+    from thunder_amp._transforms import autocast
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("lowering", "finishing"):
             stock = getattr(pipeline, name)
             patch.setattr(pipeline, name, lambda backends, stock=stock: list(map(checked, stock(backends))))
+        # These two come before and after the lists.
+        for home, name in ((autocast, "emit_casts"), (pipeline, "emit_casts"), (pipeline, "delete_after_last_use")):
+            patch.setattr(home, name, checked(getattr(home, name)))
         yield

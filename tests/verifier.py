@@ -1,13 +1,18 @@
 """Checks the invariants of a trace. conftest.py has every pass of every compilation go through it."""
 
+import torch
 from thunder.core import prims
+from torch._subclasses import FakeTensorMode
 
-from thunder_amp._ir import Number, Op, Storages, Value, leaves
+from thunder_amp._capture.tensors.corrections import corrected
+from thunder_amp._ir import Handle, Number, Op, Storages, TensorMeta, Value, leaves, map_leaves
+from thunder_amp._state import plain_tensors
+from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._transforms.passes import Pair
 
 
-class BrokenTrace(AssertionError):
-    pass
+class BrokenTrace(BaseException):
+    """An Exception would only make the function run eagerly, which some tests allow."""
 
 
 def require(condition, op, problem):
@@ -15,10 +20,19 @@ def require(condition, op, problem):
         raise BrokenTrace(f"{problem}: {op.python(indent=0)[0]}")
 
 
+def _is_torch_call(line):
+    return line.target is None and bool(line.subsymbols)
+
+
+def _lines(trace):
+    """With each torch call that is still whole replaced by its ops."""
+    return [op for line in trace.bound_symbols for op in (line.subsymbols if _is_torch_call(line) else [line])]
+
+
 def verify(trace):
     """Each name is defined once and before its uses, and stands for one dtype, shape and layout."""
     defined = {x.name: x for x in leaves(trace.args)}
-    for op in trace.bound_symbols:
+    for op in _lines(trace):
         for name in op.reads:
             require(name in defined, op, f"{name} is read before it is defined, or after it is deleted")
         for x in op.inputs:
@@ -51,15 +65,60 @@ def _verify_effects(op: Op):
         require(op.args[0].meta.example_shape == op.output.meta.example_shape, op, "a cast changes the shape")
 
 
+def _ops(trace):
+    return [part for op in _lines(trace) for part in (op.subsymbols if op.sym.is_fusion else [op])]
+
+
+def _signature(op):
+    return op.target, map_leaves(lambda x: x.meta if isinstance(x, Value) else x, (op.args, op.kwargs, op.output))
+
+
+def _can_be_run_on_fakes(op):
+    numbers = [x for x in op.inputs if isinstance(x, Number)] + [x for y in op.tensors for x in y.meta.numbers]
+    has_examples = all(x.example is not None for x in numbers) and not any(isinstance(x, Handle) for x in op.inputs)
+    is_atens = isinstance(op.target, OpOverload) and op.target.namespace == "aten"
+    return is_atens and has_examples and all(x.meta.strided for x in op.tensors)
+
+
+def _fake(x):
+    if not isinstance(x, Value):
+        return _example(x)
+    meta = x.meta
+    return torch.empty_strided(meta.example_shape, [*map(_example, meta.strides)], dtype=meta.dtype, device=meta.device)
+
+
+def verify_results(op):
+    """Torch gives what the op says of its results."""
+    with plain_tensors(), FakeTensorMode():
+        args, kwargs = map_leaves(_fake, op.operator_arguments)
+        try:
+            results = corrected(op.target, args, op.target(*args, **kwargs))
+        except Exception as error:
+            require(False, op, f"torch raises {error!r}")
+    for said, fake in zip(leaves(op.output), leaves(results), strict=False):
+        if isinstance(said, Value):
+            found = _described(Value(said.name, TensorMeta.of(fake)))
+            require(_described(said) == found, op, f"torch makes {said.name} {found}, not {_described(said)}")
+
+
+def _verify_new_ops(given, result):
+    """Capture has had torch's word for the old ones."""
+    old = {op.writes: op for op in _ops(given)}
+    for op in _ops(result):
+        before = old.get(op.writes)
+        if before is not op and op.outputs and _can_be_run_on_fakes(op):
+            if before is None or _signature(before) != _signature(op):
+                verify_results(op)
+
+
 def _writes(trace):
     """What its ops do besides giving results, in order."""
-    ops = (part for op in trace.ops for part in (op.subsymbols if op.sym.is_fusion else [op]))
-    return [op.mutates for op in ops if op.mutates and "out" not in op.kwargs]
+    return [op.mutates for op in _ops(trace) if op.mutates and "out" not in op.kwargs]
 
 
 def _writes_to_inputs(forward):
     """Those that the caller can see, which no pass may drop or move."""
-    ops = [op for call in forward.ops for op in (call.subsymbols if call.target is None else [call])]
+    ops = _lines(forward)[:-1]
     storages = Storages(forward.derive("", ops))
     return [(op.site, len(op.mutates)) for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
 
@@ -76,13 +135,15 @@ def _verify_pair(given, result):
 def checked(step):
     """A pass that also verifies what it gives."""
 
-    def run(given, context):
-        result = step(given, context)
+    def run(given, *args, **kwargs):
+        result = step(given, *args, **kwargs)
         if result is given:
             return result
         try:
-            for trace in filter(None, result) if isinstance(result, Pair) else [result]:
-                verify(trace)
+            for before, after in zip(given, result, strict=True) if isinstance(result, Pair) else [(given, result)]:
+                if after is not before:
+                    verify(after)
+                    _verify_new_ops(before, after)
             if isinstance(result, Pair):
                 _verify_pair(given, result)
             else:

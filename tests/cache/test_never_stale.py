@@ -131,6 +131,7 @@ def test_repeated_writes_through_a_lasting_view(kind, taken):
         for _ in range(3):
             check(layer), check(layer)
             view += 1
+        check(layer)
 
 
 def test_a_write_inside_the_function_reaches_the_next_call():

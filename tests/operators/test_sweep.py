@@ -77,6 +77,7 @@ def sweep(slacks, operands, device="cpu"):
     for code in slacks:
         with contextlib.suppress(RuntimeError):  # not for this dtype
             wanted[code] = operands.evaluate(code)
+    assert wanted, "eager accepts none of the calls"
     results, fused = run_fused(wanted, operands, device)
     for (code, want), got in zip(wanted.items(), results, strict=True):
         slack = torch.as_tensor(wide.evaluate(slacks[code])).nan_to_num(0, 0)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from tests.helpers import unfused
 from tests.verifier import BrokenTrace, checked, verify
 from thunder_amp._fusion.batching import batch_casts
 from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
+from thunder_amp._jit import pipeline
 from thunder_amp._transforms.memory import delete_after_last_use
 from thunder_amp._transforms.passes import Context, Pair
 from thunder_amp._transforms.recompute import recompute_cheap_values
@@ -39,6 +41,33 @@ def test_a_name_with_two_layouts(build):
     flipped = type(x)(x.name, build.transposed(x).meta)
     with pytest.raises(BrokenTrace, match="something else"):
         verify(trace_of(build, [x], (build.pointwise(aten.sin.default, flipped),)))
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "dtype", "problem"),
+    [
+        (aten.cos.default, [2, 3], torch.bfloat16, "torch makes"),
+        (aten.cos.default, [3, 2], torch.float32, "torch makes"),
+        (aten.t.default, [3, 2], torch.float32, "torch makes"),  # its strides are not contiguous
+        (aten.linalg_cross.default, [2, 3], torch.float32, "torch raises"),
+    ],
+)
+def test_a_new_op_whose_result_is_not_torchs(build, target, shape, dtype, problem):
+    x = build.value([2, 3], torch.float32)
+    trace = trace_of(build, [x], ())
+    build.call(target, (x,), build.value(shape, dtype))
+    with pytest.raises(BrokenTrace, match=problem):
+        checked(lambda trace, context: trace.derive("", build.ops))(trace, CONTEXT)
+
+
+@pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
+def test_a_broken_trace_fails_a_test_that_allows_running_eagerly(monkeypatch):
+    def reversing(trace, context):
+        return trace.derive("Reversal", trace.ops[::-1])
+
+    monkeypatch.setattr(pipeline, "fuse", reversing)
+    with pytest.raises(BrokenTrace, match="after reversing"):
+        unfused(lambda x: x.sin().cos())(torch.ones(2))
 
 
 def test_writes_that_change_places(build):
