@@ -1,5 +1,7 @@
 """Printed traces can be read."""
 
+import re
+
 import pytest
 import thunder
 import torch
@@ -17,6 +19,14 @@ def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():
     assert "= aten.addmm(" in forward and "= aten.sum.dim_IntList(" in backward and "# In 29\n" in forward
     assert max(len(line.partition("#")[0].rstrip()) for line in f"{forward}\n{backward}".splitlines()) <= WIDTH
     assert max(map(len, str(thunder.last_prologue_traces(model)[-1]).splitlines())) <= 2 * WIDTH
+
+
+def test_a_quoted_source_line_names_the_users_file_in_full_and_a_librarys_from_its_package():
+    layer = nn.Linear(4, 4)
+    users, librarys = unfused(lambda x: x.sin()), unfused(layer)
+    users(torch.randn(4)), librarys(torch.randn(4))
+    assert re.search(rf"  # {re.escape(__file__)}:\d+: users, librarys = ", str(thunder.last_traces(users)[-1]))
+    assert re.search(r"  # torch.nn.modules.linear\.py:\d+: return F\.linear", str(thunder.last_traces(librarys)[-1]))
 
 
 @pytest.mark.parametrize("item", ["1", "'a, (b  # c'", '"it\'s, "', "[1, (2, 3)]"])

@@ -1,10 +1,16 @@
-"""Breaks the long lines of a printed trace. It stays the Python that runs."""
+"""Shortens the long lines of a printed trace. It stays the Python that runs."""
 
 import re
 
 WIDTH = 120
 _TOKENS = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|  \#.*|, |.""")
 _OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
+_QUOTED_SOURCE = re.compile(r"^( *# )(?:.*[/\\](?:site|dist)-packages[/\\])?(.+?:\d+:) \t[ \t]*")
+
+
+def with_short_source(line: str) -> str:
+    """A comment that quotes a source line loses the line's indentation, and the folder that packages are in."""
+    return _QUOTED_SOURCE.sub(r"\1\2 ", line)
 
 
 def wrapped(line: str) -> str:

@@ -10,7 +10,7 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy
 from thunder.core.trace import TraceCtx, TraceProvenance
 
-from thunder_amp._ir.layout import wrapped
+from thunder_amp._ir.layout import with_short_source, wrapped
 from thunder_amp._ir.ops import Op
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Named, Names
 from thunder_amp._torch.pytree import tree_leaves
@@ -73,7 +73,7 @@ class Trace(TraceCtx):
         shown.bound_symbols = list(_with_module_headers(self.bound_symbols))
         # The runtime switches autocast and grad mode off more cheaply than Thunder's decorators.
         text = TraceCtx.python(shown, print_depth=print_depth, include_decorators=False)
-        return "\n".join(map(wrapped, text.split("\n")))
+        return "\n".join(wrapped(with_short_source(line)) for line in text.split("\n"))
 
     def python_ctx(self) -> dict[str, Any]:
         return {**SIZE_FUNCTIONS, **super().python_ctx()}
