@@ -99,6 +99,19 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
 
 
+def test_the_architecture_names_every_package_and_no_file_that_is_gone():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page))
+    files = [
+        f"/{path.relative_to(ROOT).as_posix()}"
+        for top in ("thunder_amp", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    assert [name for name in named if not any(f"/{name}" in file for file in files)] == []
+    parts = {re.match(r"/thunder_amp/([^/]+/?)", file)[1] for file in files if file.startswith("/thunder_amp/")}
+    assert parts - named == set()
+
+
 def test_the_reference_has_every_public_name_and_option():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in (*thunder_amp.__all__, *OUR_OPTIONS) if f"`{name}" not in reference] == []
