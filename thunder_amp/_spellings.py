@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_amp._torch.dispatch import OpOverloadPacket
-from thunder_amp._torch.overloads import qualified_name
+from thunder_amp._torch.overloads import operator_behind, qualified_name
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float", "single", "32"), torch.float32),
@@ -72,7 +72,7 @@ def look_up(text: str) -> Any:
 
 def op_key(op: Any) -> str | None:
     """One dotted name for an op's function, method and operator. None for what is no torch op."""
-    op = getattr(op, "_opoverload", op)  # torch.library.custom_op
+    op = operator_behind(op)
     op = getattr(op, "overloadpacket", op)
     if isinstance(op, OpOverloadPacket):
         namespace, name = qualified_name(op).split("::")

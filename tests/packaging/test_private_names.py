@@ -15,6 +15,8 @@ ROOT = Path(thunder_amp.__file__).parent
 INSIDE = sorted((ROOT / "_torch").glob("*.py"))
 OUTSIDE = sorted(set(ROOT.rglob("*.py")) - set(INSIDE))
 PRIVATE = re.compile(r"(^|\.)_[A-Za-z]")
+# The code does without these where torch lacks them.
+IN_SOME_RELEASES = {"_fsdp_param_groups", "_should_skip_dynamo", "_swap_data_ptr_"}
 
 
 def private_attributes(*objects):
@@ -55,3 +57,35 @@ def test_this_torch_has_them_all(path):
     for name in set(torch_names(ast.parse(path.read_text()))):
         if path.stem != "cuda" or torch.backends.cuda.is_built():
             pkgutil.resolve_name(name)
+
+
+def member_names(tree):
+    """The private names that a file looks up on objects, or overrides. Importing the file tries none of them."""
+    own = {
+        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and not re.fullmatch(r"torch(\.\w+)+", ast.unparse(node)):
+            names = [node.attr]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = [node.value]
+        elif isinstance(node, ast.ClassDef):
+            names = [method.name for method in node.body if isinstance(method, ast.FunctionDef)]
+        else:
+            continue
+        yield from (name for name in names if re.fullmatch(r"_[a-z]\w*[^\W_]", name) and name not in own)
+
+
+def names_known_to_torch():
+    """Those in its Python sources and stubs, and those that only its C++ code defines."""
+    sources = (path.read_bytes() for path in Path(torch.__file__).parent.rglob("*.py*") if path.suffix != ".pyc")
+    names = {name.decode() for source in sources for name in re.findall(rb"\b_[a-z]\w+", source)}
+    leaf = torch.ones(1, requires_grad=True)
+    return names | private_attributes(leaf, leaf.sin().grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def test_this_torch_knows_the_names_of_members():
+    """Where one is looked up with a default, its loss would otherwise go unnoticed."""
+    used = {name for path in INSIDE for name in member_names(ast.parse(path.read_text()))}
+    assert {"_dynamo_source", "_should_skip_dynamo", "_mp_policy"} <= used
+    assert used - names_known_to_torch() - IN_SOME_RELEASES == set()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp._state import nesting_depth
-from thunder_amp._torch.dispatch import TorchDispatchMode, suspended_dispatch_modes
+from thunder_amp._torch.dispatch import BareDispatchMode, suspended_dispatch_modes
 
 
 def is_open() -> bool:
@@ -33,12 +33,8 @@ class RegionEnd(threading.local):
             self._token = weakref.ref(_cast_held_by_torch(), lambda _: callback())
 
 
-class _CatchOperand(TorchDispatchMode):
+class _CatchOperand(BareDispatchMode):
     operand: Tensor
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper would import Dynamo
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.mm.default:

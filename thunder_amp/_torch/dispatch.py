@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as suspended_dispatch_modes
 
 __all__ = [
+    "BareDispatchMode",
     "DispatchKey",
     "DispatchKeySet",
     "HigherOrderOperator",
@@ -45,3 +46,11 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+class BareDispatchMode(TorchDispatchMode):
+    """Torch leaves its handler without the wrapper that keeps Dynamo out, which would import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

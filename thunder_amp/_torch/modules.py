@@ -12,6 +12,13 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 CHILDREN = "_modules"
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+# For each, the global of `torch.nn.modules.module` that has such hooks for all modules.
+GLOBAL_HOOKS = {
+    "_forward_hooks": "_global_forward_hooks",
+    "_forward_pre_hooks": "_global_forward_pre_hooks",
+    "_backward_hooks": "_global_backward_hooks",
+    "_backward_pre_hooks": "_global_backward_pre_hooks",
+}
 
 # The tables themselves, which may hold None and may be written.
 children_of = operator.attrgetter(CHILDREN)
@@ -23,11 +30,6 @@ outer_call, plain_call = torch.nn.Module._wrapped_call_impl, torch.nn.Module._ca
 plain_call_of = operator.attrgetter("_call_impl")
 compiled_call_of = operator.attrgetter("_compiled_call_impl")  # what `module.compile()` has set, or None
 wrapped_by_dynamo = operator.attrgetter("_orig_mod")  # the module inside what `torch.compile` returns
-
-
-def global_table_of(hooks: str) -> str:
-    """The global of `torch.nn.modules.module` that has such hooks for all modules."""
-    return f"_global{hooks}"
 
 
 def has_old_backward_hooks(module: torch.nn.Module) -> bool:

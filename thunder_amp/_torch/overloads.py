@@ -13,6 +13,11 @@ bare_call_of = attrgetter("_op")  # the C function, without the overload's Pytho
 qualified_name = attrgetter("_qualified_op_name")  # a packet's, such as "aten::add"
 
 
+def operator_behind(fn: Any) -> Any:
+    """The operator of what `torch.library.custom_op` returns; anything else as it is."""
+    return getattr(fn, "_opoverload", fn)
+
+
 def _parameters(operator: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
 

@@ -30,7 +30,7 @@ from thunder_amp._torch.dynamo import OptimizedModule, is_disabled, wrapped_func
 from thunder_amp._torch.modules import (
     BACKWARD_HOOKS,
     FORWARD_HOOKS,
-    global_table_of,
+    GLOBAL_HOOKS,
     has_old_backward_hooks,
     outer_call,
     plain_call,
@@ -175,7 +175,7 @@ class TorchApi:
         source = guards.source(namespace)
         found = []
         for kind in kinds:
-            found.append(self._machine.load_global(vars(nn_module), global_table_of(kind)))
+            found.append(self._machine.load_global(vars(nn_module), GLOBAL_HOOKS[kind]))
             if source is None or namespace[kind] or kind in source.items:
                 found.append(guards.item(namespace, kind))
             else:  # the usual case, in one line
