@@ -30,3 +30,19 @@ def test_an_argument_whose_gaps_come_and_go():
     compiled, x = unfused(torch.sin), torch.randn(2, 3, 8)
     for view in (x[..., ::2], x[:1, :, :4].contiguous().expand(2, 3, 4), x[..., 4:]):
         assert_same(compiled(view), view.sin())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda y: y.masked_fill_(y > 3, 0), lambda y: y.masked_fill_(y[0] > 3, 0), lambda y: y.mvlgamma_(1)],
+    ids=["mask", "broadcast mask", "mvlgamma"],
+)
+def test_a_write_in_place_keeps_a_transposed_layout(write):
+    def fn(x):
+        y = write(x.t().exp() + 2)
+        return y, y.as_strided((12,), (1,))
+
+    x = torch.randn(4, 3)
+    got, want = unfused(fn)(x), fn(x)
+    assert_same(got, want)
+    assert got[0].stride() == want[0].stride()

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _PERMUTING = (aten.t.default, aten.transpose.int, aten.permute.default)
 _RESHAPING = (aten.reshape.default, aten.expand.default, *_PERMUTING)
+# Other pointwise ops lay out their result as their first argument is.
+_ALWAYS_CONTIGUOUS = (aten.masked_fill, aten.mvlgamma)
 
 
 def simplify(trace: Trace, context: Context) -> Trace:
@@ -87,12 +89,9 @@ def _functional_twin(op: Op) -> Any:
     if not isinstance(first, Value) or not first.meta.dense:
         return None
     twin = out_of_place(op.target)
-    if (
-        twin is None
-        or torch.Tag.pointwise not in twin.tags
-        or schema_of(twin).is_mutable
-        or twin.overloadpacket is aten.copy
-    ):
+    if twin is None or torch.Tag.pointwise not in twin.tags or schema_of(twin).is_mutable:
+        return None
+    if twin.overloadpacket is aten.copy or (twin.overloadpacket in _ALWAYS_CONTIGUOUS and not first.meta.contiguous):
         return None
     # The result of an in-place op keeps the first argument's dtype and layout, whatever the others are.
     others = [x.meta for x in op.inputs[1:] if isinstance(x, Value)]
