@@ -185,7 +185,7 @@ def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, pa
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, training):
+def test_large_filters_are_products_where_we_have_kernels(monkeypatch, training):
     monkeypatch.setattr(kernels, "has_native_products", onednn.multiplies)
     made = []
 
@@ -200,7 +200,7 @@ def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, tr
         return seen
 
     assert_like_eager(scenario, partitioned, 2**-7)
-    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.WIDENS else 0)
+    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.HAS_OWN_KERNELS else 0)
 
 
 def test_what_follows_a_product_is_rounded_step_by_step(instructions):
