@@ -8,6 +8,7 @@ includes the weights' copies and the kept buffers. It is a count of bytes, so a 
 
 import argparse
 import gc
+from dataclasses import replace
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -48,8 +49,8 @@ def main() -> None:
         parser.error(f"no workload {', '.join(sorted(unknown))}")
 
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; peaks in MiB\n")
-    print("| Workload | Eager | `torch.compile` | thunder_amp | Of the lower | Lasting copies | While warming up |")
-    print(f"|---|{'--:|' * 6}")
+    columns = "Eager", "`torch.compile`", "thunder_amp", "Of the lower", "Lasting copies", "Warming up", "No cache"
+    print(f"| Workload | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name in arguments.workloads or WORKLOADS:
         workload = WORKLOADS[name]
         torch._dynamo.reset()
@@ -58,7 +59,9 @@ def main() -> None:
         *first, ours = peaks(step, STEPS)
         info = thunder_amp.cache_info()
         cells = [f"{peak / MIB:.1f}" for peak in (*peers, ours)] + [f"{ours / min(peers):.2f}"]
-        cells += [f"{nbytes / MIB:.1f}" for nbytes in (info.bytes - info.buffer_bytes, max(first))]
+        copies = info.bytes - info.buffer_bytes
+        cells += [f"{nbytes / MIB:.1f}" for nbytes in (copies, max(first))]
+        cells += [f"{peaks(replace(step, cache_enabled=False), STEPS)[-1] / MIB:.1f}" if copies else ""]
         print(f"| {workload.description} | {' | '.join(cells)} |", flush=True)
 
 

@@ -26,12 +26,14 @@ class Step:
     batch: dict[str, Any]
     optimizer: torch.optim.Optimizer | None
     autocast: bool
+    cache_enabled: bool = True
 
     def __call__(self) -> Any:
+        region = torch.autocast("cpu", torch.bfloat16, enabled=self.autocast, cache_enabled=self.cache_enabled)
         if self.optimizer is None:
-            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            with torch.no_grad(), region:
                 return self.compiled(**self.batch)
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+        with region:
             result = self.compiled(**self.batch)
         loss = result if isinstance(result, Tensor) else result.loss
         loss.backward()
