@@ -200,7 +200,8 @@ def test_large_filters_are_products_where_we_have_kernels(monkeypatch, training)
         return seen
 
     assert_like_eager(scenario, partitioned, 2**-7)
-    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.HAS_OWN_KERNELS else 0)
+    products = str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(")
+    assert products == (2 if isa.HAS_OWN_KERNELS else 0)
 
 
 def test_what_follows_a_product_is_rounded_step_by_step(instructions):

@@ -81,3 +81,12 @@ def test_regions_end_at_products_and_a_lone_op_stays():
     _, after = before_and_after(fuse, chain, *torch.ones(2, 64, 64).bfloat16())
     assert names(after) == ["Graph0", "mm", "mm", "tanh"]
     assert [op.sym.name for op in after.ops[0].subsymbols] == ["sin", "cos"]
+
+
+def test_an_uncached_weight_is_cast_just_before_its_product():
+    def chain(x, first, second):
+        with torch.autocast("cpu", cache_enabled=False):
+            return x @ first @ second
+
+    _, after = before_and_after(fuse, chain, torch.ones(64, 64).bfloat16(), *map(nn.Parameter, torch.ones(2, 64, 64)))
+    assert [name == "mm" for name in names(after)] == [False, True, False, True]

@@ -138,6 +138,8 @@ class _Scheduler:
             return False
         made = [x for op in group.ops if not op.is_view for x in op.outputs]
         held = [base for base in group.bases if base not in self.waiting and base not in self.views]
+        if self.storages.groups(held) == {Storages.INPUTS} and all(op.is_cast or op.is_view for op in group.ops):
+            return False  # casting a weight early would free nothing
         results = [x for x in made if x.name not in group.bases]
         return sum(self.trace.values[base].meta.nbytes for base in held) > sum(x.meta.nbytes for x in results)
 
