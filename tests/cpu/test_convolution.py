@@ -211,3 +211,13 @@ def test_what_follows_a_product_is_rounded_step_by_step(instructions):
     expected = F.batch_norm((a.float() @ b.float()).bfloat16(), *statistics[2:], *statistics[:2]) + finish.residual
     result = large_batch.multiply_into(torch.empty_like(expected), a, b, finish=finish)
     assert (result != expected.relu()).float().mean() < 0.001  # a last bit of float32 may tip a rounding
+
+
+def test_an_op_that_ignores_the_layout_of_its_image():
+    def scenario(jit):
+        first, second, x = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), torch.randn(2, 3, 9, 10)
+        with torch.autocast("cpu"):
+            y = jit(lambda x: second(first(x).masked_fill(x[:, :1, 2:, 2:] > 0, 1.0)))(x)
+        return y, y.stride(), gradients(y, first.weight)
+
+    assert_like_eager(scenario, partitioned, ROUNDED)

@@ -7,7 +7,7 @@ import torch
 from thunder_amp._cpu import kernels
 from thunder_amp._ir import Flow, Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
 from thunder_amp._torch import onednn
-from thunder_amp._transforms import Context, Pair, aligned, rejoined
+from thunder_amp._transforms import ALWAYS_CONTIGUOUS, Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
 
@@ -93,7 +93,7 @@ class _Relayout:
 
     def _follows(self, op: Op) -> bool:
         packet = getattr(op.target, "overloadpacket", None)
-        if packet is aten.clone or op.keep or self._twins.keys().isdisjoint(op.reads):
+        if packet in (aten.clone, *ALWAYS_CONTIGUOUS) or op.keep or self._twins.keys().isdisjoint(op.reads):
             return False
         return (
             op.is_cast

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._ir import Flow, Op, Storages, Trace, Value, eliminate_dead_code
+from thunder_amp._ir import Flow, Op, Storages, Trace, Value, without_dead_code
 from thunder_amp._transforms import Context
 
 aten = torch.ops.aten
@@ -38,7 +38,8 @@ def add_embedding_rows(trace: Trace, context: Context) -> Trace:
         add = flow.only_reader(op.output)
         if add is None or add.target is not aten.add.Tensor or add.kwargs or add in changed or len(add.reads) != 2:
             continue
-        other = add.args[add.args[0].name == op.output.name]
+        first, second = add.args
+        other = second if first.name == op.output.name else first
         if not isinstance(other, Value) or not other.meta == add.output.meta == op.output.meta:
             continue
         if (maker := flow.maker(other)) is not None and maker.is_cast:
@@ -47,8 +48,7 @@ def add_embedding_rows(trace: Trace, context: Context) -> Trace:
             changed[add] = Op.call(tied_gradient, (other, rows, indices, padding), add.output, site=op.site)
     if not changed:
         return trace
-    trace = trace.derive("", [changed.get(op, op) for op in trace.ops])
-    return trace.derive("Rows of embeddings", eliminate_dead_code(trace))
+    return without_dead_code(trace.derive("Rows of embeddings", [changed.get(op, op) for op in trace.ops]))
 
 
 def _is_plain(op: Op) -> bool:

@@ -11,7 +11,7 @@ from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
 from thunder_amp._cpu.pixels import convolution_as_product
-from thunder_amp._ir import Flow, Op, Trace, Value, eliminate_dead_code, replaced
+from thunder_amp._ir import Flow, Op, Trace, Value, replaced, without_dead_code
 from thunder_amp._transforms import Context, Pair, is_linear
 
 aten = torch.ops.aten
@@ -134,5 +134,5 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
             changed[op] = op.from_bsym(target=op.target.asking(requests), output=output)
     if not changed:
         return pair
-    trace = trace.derive("", [changed.get(op, op).renamed(renames) for op in trace.ops])
-    return Pair(trace.derive("Choice of weight layouts", eliminate_dead_code(trace)), None)
+    ops = [changed.get(op, op).renamed(renames) for op in trace.ops]
+    return Pair(without_dead_code(trace.derive("Choice of weight layouts", ops)), None)

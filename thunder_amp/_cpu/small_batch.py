@@ -17,7 +17,7 @@ from torch import Tensor
 from thunder_amp import _buffers
 from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, large_batch, native
-from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, eliminate_dead_code, replaced
+from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced, without_dead_code
 from thunder_amp._torch import onednn
 from thunder_amp._torch.modes import in_dual_level
 from thunder_amp._torch.plain import are_plain, likeness_test
@@ -151,8 +151,7 @@ def widen_in_products(trace: Trace, context: Context) -> Trace:
             changed |= {op: [gradient.from_bsym(subsymbols=[op, cast])], cast: []}
     if not changed:
         return trace
-    trace = trace.derive("", replaced(trace, changed))
-    return trace.derive("Casts of gradients in their products", eliminate_dead_code(trace))
+    return without_dead_code(trace.derive("Casts of gradients in their products", replaced(trace, changed)))
 
 
 def cast_in_products(pair: Pair, context: Context) -> Pair:
@@ -175,7 +174,7 @@ def cast_in_products(pair: Pair, context: Context) -> Pair:
             keeps_copy = not saved.isdisjoint((copy.name, view.output.name))
             args = product.args[-2], copies[index], product.args[0] if len(product.args) == 3 else None, keeps_copy
             build.call(casting_linear, args, (product.output, copy if keeps_copy else None))
-            changed |= {view: [], product: [*build.ops, *[view] * keeps_copy]}
+            changed |= {view: [], product: [*build.ops, view] if keeps_copy else build.ops}
         if requests != list(lookup.target.requests):
             changed[lookup] = [lookup.from_bsym(target=lookup.target.asking(requests), output=copies)]
     if not changed or backward is None:

@@ -8,10 +8,11 @@ from thunder_amp._transforms.matmul import fold_batched_products, is_linear
 from thunder_amp._transforms.memory import delete_after_last_use, uses_of
 from thunder_amp._transforms.passes import BackendPasses, Context, Pair, PairPass, TracePass, aligned, on_each, rejoined
 from thunder_amp._transforms.recompute import recompute_cheap_values
-from thunder_amp._transforms.simplifying import simplify
+from thunder_amp._transforms.simplifying import ALWAYS_CONTIGUOUS, simplify
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
 
 __all__ = [
+    "ALWAYS_CONTIGUOUS",
     "LEAST_CLASSES",
     "AutocastTransform",
     "BackendPasses",

@@ -18,7 +18,7 @@ _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _PERMUTING = (aten.t.default, aten.transpose.int, aten.permute.default)
 _RESHAPING = (aten.reshape.default, aten.expand.default, *_PERMUTING)
 # Other pointwise ops lay out their result as their first argument is.
-_ALWAYS_CONTIGUOUS = (aten.masked_fill, aten.mvlgamma)
+ALWAYS_CONTIGUOUS = (aten.masked_fill, aten.mvlgamma)
 
 
 def simplify(trace: Trace, context: Context) -> Trace:
@@ -91,7 +91,7 @@ def _functional_twin(op: Op) -> Any:
     twin = out_of_place(op.target)
     if twin is None or torch.Tag.pointwise not in twin.tags or schema_of(twin).is_mutable:
         return None
-    if twin.overloadpacket is aten.copy or (twin.overloadpacket in _ALWAYS_CONTIGUOUS and not first.meta.contiguous):
+    if twin.overloadpacket is aten.copy or (twin.overloadpacket in ALWAYS_CONTIGUOUS and not first.meta.contiguous):
         return None
     # The result of an in-place op keeps the first argument's dtype and layout, whatever the others are.
     others = [x.meta for x in op.inputs[1:] if isinstance(x, Value)]
