@@ -12,8 +12,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|Casting complex|Co
 def _never_runs(device, name):
     if name == "mkldnn_rnn_layer":
         return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if name == "_cudnn_rnn":
-        return not torch.backends.cudnn.enabled  # as under the stand-in runtime
     return (device, name) == ("cuda", "binary_cross_entropy")  # banned
 
 

@@ -16,6 +16,7 @@ __all__ = [
     "PythonPrinter",
     "TracingContext",
     "autograd_function_apply",
+    "cudnn_rnn",
     "detect_fake_mode",
     "enter_autocast",
     "exit_autocast",
@@ -38,6 +39,7 @@ python_stft = torch._refs.stft
 enter_autocast = torch.amp._enter_autocast
 exit_autocast = torch.amp._exit_autocast
 pack_padded_sequence = torch._pack_padded_sequence
+cudnn_rnn = torch._cudnn_rnn
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 
