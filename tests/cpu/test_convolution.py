@@ -8,8 +8,9 @@ from torch import nn
 
 import thunder_amp
 from tests.backends import partitioned
-from tests.helpers import ROUNDED, assert_like_eager, gradients
+from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients
 from thunder_amp._cpu import isa, kernels, large_batch, pixels
+from thunder_amp._cpu.windows import Windows
 from thunder_amp._torch import onednn
 
 
@@ -160,11 +161,19 @@ def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_relu_that_follow():
         (2, 130, 66, (3, 5), (0, 6), (1, 1), (2, 3)),
         (2, 70, 130, (2, 1), (3, 1), (1, 1), (1, 1)),  # more padding than the filter spans
         (8, 90, 150, (1, 1), (0, 0), (2, 3), (1, 1)),
+        (3, 61, 33, (3, 3), (1, 1), (1, 1), (1, 1)),  # few rows in the filters' gradient
         (1, 4, 5, (3, 2), (4, 1), (1, 1), (1, 2)),  # too small for our kernel
     ],
 )
-def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, padding, stride, dilation):
+def test_convolutions_as_products(monkeypatch, instructions, batch, inputs, outputs, taps, padding, stride, dilation):
     """Sums of small whole numbers are exact in any order."""
+    if not onednn.multiplies(torch.bfloat16):  # torch would sum the gradients that are left to it in bfloat16
+        torchs = pixels._torchs_gradient
+
+        def in_float32(index, grad, x, weight, geometry):
+            return torchs(index, grad.float(), x.float(), weight.float(), geometry).bfloat16()
+
+        monkeypatch.setattr(pixels, "_torchs_gradient", in_float32)
 
     def whole(*shape):
         return torch.randint(-3, 4, shape).float()
@@ -175,13 +184,25 @@ def test_convolutions_as_products(instructions, batch, inputs, outputs, taps, pa
     leaves = [x.requires_grad_() for x in (whole(batch, inputs, 19, 23), whole(outputs, inputs, *taps), whole(outputs))]
     expected = torch.conv2d(*leaves, stride, padding, dilation)
     grad, geometry = whole(*expected.shape), (padding, stride, dilation, 1)
-    if stride != (1, 1):  # torch then makes the image's gradient, and without AVX-512 sums it in bfloat16
-        grad = (grad / 3).trunc()
     x, weight, bias = low(leaves[0]), *(leaf.detach().bfloat16() for leaf in leaves[1:])
     assert torch.equal(pixels.convolution_as_product(x, weight, bias, geometry), expected.bfloat16())
     results = pixels.convolution_backward_as_products(low(grad), x, weight, geometry, [True] * 3)
     for result, wanted in zip(results, torch.autograd.grad(expected, leaves, grad), strict=True):
         assert torch.equal(result, wanted.bfloat16())
+
+
+@pytest.mark.parametrize("inputs, outputs, threads", [(64, 64, 1), (3, 96, 1), (32, 32, 4)])
+def test_a_backward_writes_out_no_windows(monkeypatch, instructions, inputs, outputs, threads):
+    """They are as many times the image as the filter has taps. The forwards of all these suit our kernel."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(Windows, "copied", lambda self: pytest.fail(f"wrote out {self.shape}"))
+    x, grad = (torch.randn(4, 24, 24, channels).permute(0, 3, 1, 2).bfloat16() for channels in (inputs, outputs))
+    weight, geometry = torch.randn(outputs, inputs, 3, 3).bfloat16(), ((1, 1), (1, 1), (1, 1), 1)
+    results = pixels.convolution_backward_as_products(grad, x, weight, geometry, [True, True, False])[:2]
+    leaves = [leaf.float().requires_grad_() for leaf in (x, weight)]
+    expected = torch.autograd.grad(torch.conv2d(*leaves, padding=1), leaves, grad.float())
+    assert_same([result.float() for result in results], list(expected), ROUNDED)
+    assert all(result.is_contiguous(memory_format=torch.channels_last) for result in results)
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_native_convolution
-from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, suits
+from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, suits, would_copy_windows
 from thunder_amp._cpu.windows import Windows
 from thunder_amp._ir import Flow, Op, Storages, Trace, Value, replaced
 from thunder_amp._torch.onednn import Geometry
@@ -57,30 +57,43 @@ def convolution_and_norm(
     return _convolve(Windows.of(x, weight.shape[2:], *geometry[:3]), _matrix(weight), bias, finish)
 
 
-def _image_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, windows: Windows) -> Tensor:
+def _torchs_gradient(index: int, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     padding, stride, dilation, _ = geometry
-    if set(stride) != {1}:  # most of the product would be with zeros
-        settings = None, stride, padding, dilation, False, (0, 0), 1, (True, False, False)
-        return aten.convolution_backward.default(grad, x, weight, *settings)[0]
+    settings = None, stride, padding, dilation, False, (0, 0), 1, (index == 0, index == 1, False)
+    gradient: Tensor = aten.convolution_backward.default(grad, x, weight, *settings)[index]
+    return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def _image_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, windows: Windows) -> Tensor:
+    if set(geometry[1]) != {1}:  # with a stride, most of the product would be with zeros
+        return _torchs_gradient(0, grad, x, weight, geometry)
     by_tap = weight.flatten(2).permute(2, 0, 1)
-    mirrored = by_tap.contiguous().flip(0) if len(by_tap) > 1 else by_tap
-    return _convolve(
-        Windows(grad.permute(0, 2, 3, 1), windows.y.backward(), windows.x.backward()), mirrored.flatten(0, 1)
-    )
+    mirrored = (by_tap.contiguous().flip(0) if len(by_tap) > 1 else by_tap).flatten(0, 1)
+    windows = Windows(grad.permute(0, 2, 3, 1), windows.y.backward(), windows.x.backward())
+    if would_copy_windows(windows.as_factor(), mirrored, grad.dtype):
+        return _torchs_gradient(0, grad, x, weight, geometry)
+    return _convolve(windows, mirrored)
+
+
+def _filter_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, windows: Windows) -> Tensor:
+    outputs, inputs, height, width = weight.shape  # as the convolution's own gradient, it is channels-last
+    out = _new_image(outputs, inputs, height, width, weight.dtype)
+    factors = _pixels(grad).t(), windows.as_factor()
+    if would_copy_windows(*factors, grad.dtype):
+        return out.copy_(_torchs_gradient(1, grad, x, weight, geometry))
+    multiply_into(_matrix(out).t(), *factors)
+    return out
 
 
 @needs_library
 def convolution_backward_as_products(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    rows, windows = _pixels(grad), Windows.of(x, weight.shape[2:], *geometry[:3])
-    x_grad = _image_gradient(grad, x, weight, geometry, windows) if wanted[0] else None
-    weight_grad = None
-    if wanted[1]:
-        outputs, inputs, height, width = weight.shape  # as the convolution's own gradient, it is channels-last
-        weight_grad = _new_image(outputs, inputs, height, width, weight.dtype)
-        multiply_into(_matrix(weight_grad).t(), rows.t(), windows.as_factor())
-    return x_grad, weight_grad, rows.sum(0) if wanted[2] else None
+    """Its products have other shapes than the forward's. oneDNN takes each that does not suit our kernel."""
+    args = grad, x, weight, geometry, Windows.of(x, weight.shape[2:], *geometry[:3])
+    x_grad = _image_gradient(*args) if wanted[0] else None
+    weight_grad = _filter_gradient(*args) if wanted[1] else None
+    return x_grad, weight_grad, _pixels(grad).sum(0) if wanted[2] else None
 
 
 def _suits_our_product(weight: Value, result: Value) -> bool:
