@@ -206,7 +206,7 @@ def test_a_backward_writes_out_no_windows(monkeypatch, instructions, inputs, out
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-def test_large_filters_are_products_where_we_have_kernels(monkeypatch, training):
+def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, training):
     monkeypatch.setattr(kernels, "has_native_products", onednn.multiplies)
     made = []
 
@@ -221,8 +221,7 @@ def test_large_filters_are_products_where_we_have_kernels(monkeypatch, training)
         return seen
 
     assert_like_eager(scenario, partitioned, 2**-7)
-    products = str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(")
-    assert products == (2 if isa.HAS_OWN_KERNELS else 0)
+    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.WIDENS else 0)
 
 
 def test_what_follows_a_product_is_rounded_step_by_step(instructions):

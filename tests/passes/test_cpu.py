@@ -69,9 +69,9 @@ def test_images_are_channels_last_inside_and_eagers_outside():
     assert after.forward.results[0][0].meta.contiguous
 
 
-@pytest.mark.parametrize("has_own_kernels, products", [(False, 1), (True, 2)])
-def test_which_convolutions_become_products(monkeypatch, has_own_kernels, products):
-    monkeypatch.setattr(isa, "HAS_OWN_KERNELS", has_own_kernels)
+@pytest.mark.parametrize("widens, products", [(False, 1), (True, 2)])
+def test_which_convolutions_become_products(monkeypatch, widens, products):
+    monkeypatch.setattr(isa, "WIDENS", widens)
     model = frozen(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3, groups=2))
     _, after = before_and_after(multiply_pixels, model, IMAGES, on_both=True)
     assert names(after.forward).count("convolution_as_product") == products
@@ -99,9 +99,9 @@ def test_the_layout_of_a_weight_suits_its_kernel(monkeypatch, widens, rows, layo
     assert layouts(after) == [layout]
 
 
-@pytest.mark.parametrize("has_own_kernels, layout", [(False, "packed"), (True, "channels-last")])
-def test_the_layout_of_filters_suits_their_kernel(monkeypatch, has_own_kernels, layout):
-    monkeypatch.setattr(isa, "HAS_OWN_KERNELS", has_own_kernels)
+@pytest.mark.parametrize("widens, layout", [(False, "packed"), (True, "channels-last")])
+def test_the_layout_of_filters_suits_their_kernel(monkeypatch, widens, layout):
+    monkeypatch.setattr(isa, "WIDENS", widens)
     _, after = before_and_after(arrange_filters, frozen(nn.Conv2d(64, 64, 3, bias=False)), IMAGES)
     assert layouts(after)[0].startswith(layout)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
+from thunder_amp._cpu import isa
 from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_native_convolution
 from thunder_amp._cpu.large_batch import Finish, multiply_into, needs_library, suits, would_copy_windows
 from thunder_amp._cpu.windows import Windows
@@ -102,7 +103,7 @@ def _suits_our_product(weight: Value, result: Value) -> bool:
 
 
 def _as_product(op: Op) -> Op | None:
-    """oneDNN keeps the filters of several taps, unless our product can read the windows where they lie."""
+    """oneDNN keeps the filters of several taps, unless our product multiplies faster than its instructions do."""
     if not is_native_convolution(op) or (geometry := geometry_of(op)) is None:
         return None
     is_forward = op.target is aten.convolution.default
@@ -111,7 +112,7 @@ def _as_product(op: Op) -> Op | None:
     if groups != 1 or not all(map(is_channels_last, (x, result))):
         return None
     is_pixelwise = weight.meta.shape[2:] == (1, 1) and set(padding) == {0} and (is_forward or set(stride) == {1})
-    if not (is_pixelwise or _suits_our_product(weight, result)):
+    if not (is_pixelwise or (isa.WIDENS and _suits_our_product(weight, result))):
         return None
     if is_forward:
         return Op.call(convolution_as_product, (*op.args[:3], geometry), op.output, site=op.site)
