@@ -9,6 +9,7 @@ from tests.passes.support import before_and_after, names
 from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, kernels
 from thunder_amp._cpu.attention import choose_attention
+from thunder_amp._cpu.batch_norm import split_batch_norms
 from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
 from thunder_amp._cpu.convolution import drop_unread_results, is_channels_last, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
@@ -75,6 +76,14 @@ def test_which_convolutions_become_products(monkeypatch, widens, products):
     model = frozen(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3, groups=2))
     _, after = before_and_after(multiply_pixels, model, IMAGES, on_both=True)
     assert names(after.forward).count("convolution_as_product") == products
+
+
+def test_a_batch_norm_in_training_is_split_into_its_statistics_and_pointwise_ops():
+    model = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64))
+    before, after = before_and_after(split_batch_norms, model, IMAGES, on_both=True)
+    assert "native_batch_norm" in names(before.forward) and "native_batch_norm" not in names(after.forward)
+    assert {"batch_statistics", "mul_Tensor"} <= set(names(after.forward))
+    assert "batch_norm_backward" in names(after.backward)
 
 
 def test_unread_indices_of_a_pooling_are_dropped():
