@@ -14,7 +14,6 @@ from thunder_amp._torch.plain import are_plain
 _PROBLEM = struct.Struct("42qd2q")  # large_batch.cpp's
 _PANEL = 64  # likewise
 LEAST_ROWS = 24 if isa.WIDENS else 65
-_LEAST_FILTERS = 24  # the rows of their gradient. No other kernel reads the windows where they lie.
 _LEAST_COLUMNS, _LEAST_WORK = 32, 1 << 22
 # Each thread lays out the right factor for its own rows, which pays if it has so many results.
 _LEAST_SHARE = 48 * _PANEL
@@ -44,21 +43,16 @@ _NO_FINISH = (None, None, None, None, 0.0, None, False)
 _NO_WINDOWS = (0,) * 13
 
 
-def suits(rows: int, inner: int, columns: int, dtype: torch.dtype, least_rows: int | None = None) -> bool:
-    is_tall = rows >= (least_rows or LEAST_ROWS)
-    is_large = is_tall and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
+def suits(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
+    is_large = rows >= LEAST_ROWS and columns >= _LEAST_COLUMNS and rows * inner * columns >= _LEAST_WORK
     is_shared_well = rows * columns >= _LEAST_SHARE * torch.get_num_threads()
     return is_large and is_shared_well and dtype is torch.bfloat16 and isa.HAS_OWN_KERNELS
 
 
-def _suits_factors(a: Tensor | Windows, b: Tensor | Windows, dtype: torch.dtype) -> bool:
-    least_rows = min(_LEAST_FILTERS, LEAST_ROWS) if isinstance(b, Windows) else None
-    return suits(a.shape[0], a.shape[1], b.shape[1], dtype, least_rows)
-
-
 def would_copy_windows(a: Tensor | Windows, b: Tensor | Windows, dtype: torch.dtype) -> bool:
     """Whether a product of these sizes is left to torch, for which windows must be written out."""
-    return (isinstance(a, Windows) or isinstance(b, Windows)) and not _suits_factors(a, b, dtype)
+    has_windows = isinstance(a, Windows) or isinstance(b, Windows)
+    return has_windows and not suits(a.shape[0], a.shape[1], b.shape[1], dtype)
 
 
 def _as_matrix(factor: Tensor | Windows) -> Tensor:
@@ -80,7 +74,7 @@ def multiply_into(
     (rows, inner), columns = a.shape, b.shape[1]
     rest = bias, out, *(finish or _NO_FINISH)
     dense = [x for x in rest if isinstance(x, Tensor)]
-    if _suits_factors(a, b, out.dtype) and (left := _described(a)) and (right := _described(b)):
+    if suits(rows, inner, columns, out.dtype) and (left := _described(a)) and (right := _described(b)):
         if all(map(Tensor.is_contiguous, dense)) and are_plain((left[0], right[0], *dense)) and (library := _library()):
             numbers = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*left, *right, *rest)]
             library.product(_PROBLEM.pack(rows, inner, columns, torch.get_num_threads(), *numbers))
