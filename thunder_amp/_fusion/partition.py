@@ -24,6 +24,11 @@ class Group:
     ops: list[Op] = field(default_factory=list)
     bases: set[str] = field(default_factory=set)  # the memory that it reads
 
+    @property
+    def made(self) -> list[str]:
+        """The names of its new tensors."""
+        return [name for op in self.ops if not op.is_view for name in op.writes]
+
 
 def _hoisted(trace: Trace, storages: Storages, backends: dict[Op, Backend]) -> list[Op]:
     """Each fusible op moved up to the last op that it must follow, where the group of that op is still open."""
@@ -94,7 +99,7 @@ class _Scheduler:
             group.bases |= other.bases
         group.ops = sorted(set(group.ops), key=self.order.__getitem__)
         self.open[group] = None
-        self.waiting.update({name: group for member in group.ops if not member.is_view for name in member.writes})
+        self.waiting.update(dict.fromkeys(group.made, group))
 
     def _close(self, group: Group) -> None:
         del self.open[group]
@@ -129,8 +134,7 @@ class _Scheduler:
         return freed > sum(x.meta.nbytes for x in op.outputs if isinstance(x, Value))
 
     def _may_grow(self, group: Group, now: Op) -> bool:
-        made = (name for op in group.ops if not op.is_view for name in op.writes)
-        return any(self.fused_until.get(name, -1) > self.order[now] for name in made)
+        return any(self.fused_until.get(name, -1) > self.order[now] for name in group.made)
 
     def _waits_in_vain(self, group: Group, now: Op) -> bool:
         """Whether the group can grow no more, and holds more memory while it waits than once it has run."""
@@ -154,8 +158,7 @@ class _PromptScheduler(_Scheduler):
 
     def _unfused(self, op: Op) -> None:
         for group in list(self.open):
-            made = (name for member in group.ops if not member.is_view for name in member.writes)
-            if self.awaited.isdisjoint(made) and not self._may_grow(group, op):
+            if self.awaited.isdisjoint(group.made) and not self._may_grow(group, op):
                 self._close(group)
         super()._unfused(op)
 
