@@ -33,7 +33,7 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
     saved_names = {x.name for x in saved}
     available = {name for name in saved_names if storages.group(name) not in storages.mutated}
     available |= {x.name for x in forward.args if not isinstance(x, Value)}
-    flow = Flow(forward)
+    flow, values = Flow(forward), forward.values
 
     def is_worth_saving(value: object, op: Op) -> bool:
         """Whether it is the forward's own and tiny beside what `op` makes of it, as a batch norm's factors are."""
@@ -58,7 +58,7 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         # Saving the narrow source of a cast is better than saving its result.
         widens = op.is_cast and op.args[0].meta.nbytes < op.output.meta.nbytes and leads_to_saved(op.output)
         widens = widens and storages.group(op.args[0].name) not in storages.mutated | callers
-        has_inputs = all(x.name in available or is_worth_saving(x, op) for x in op.inputs)
+        has_inputs = all(name in available or is_worth_saving(values.get(name), op) for name in op.reads)
         if (has_inputs or widens) and storages.mutated.isdisjoint(storages.groups(op.writes)):
             replayable.append(op)
             available.update(op.writes)
