@@ -5,6 +5,7 @@ from thunder.core import prims
 from torch._subclasses import FakeTensorMode
 
 from thunder_amp._capture.tensors.corrections import corrected
+from thunder_amp._cpu.batch_norm import batch_statistics
 from thunder_amp._ir import Handle, Number, Op, Storages, TensorMeta, Value, leaves, map_leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import OpOverload
@@ -116,11 +117,17 @@ def _writes(trace):
     return [op.mutates for op in _ops(trace) if op.mutates and "out" not in op.kwargs]
 
 
+def _as_captured(target):
+    """The one kernel of ours that takes over a write to an input stands for torch's."""
+    return torch.ops.aten.native_batch_norm.default if target is batch_statistics else target
+
+
 def _writes_to_inputs(forward):
     """Those that the caller can see, which no pass may drop or move."""
     ops = _lines(forward)[:-1]
     storages = Storages(forward.derive("", ops))
-    return [(op.site, len(op.mutates)) for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
+    writes = [op for op in ops if Storages.INPUTS in storages.groups(op.mutates)]
+    return [(_as_captured(op.target), op.site, len(op.mutates)) for op in writes]
 
 
 def _verify_pair(given, result):
