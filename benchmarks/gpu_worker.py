@@ -82,8 +82,6 @@ class Contender:
 
 
 def _serve(name: str, connection: Connection) -> None:
-    if standin.is_active():  # a newer torch would choose cuDNN's attention, which needs a real GPU
-        torch.backends.cuda.enable_cudnn_sdp(False)
     contender = Contender(name)
     while True:
         method, args = connection.recv()

@@ -37,6 +37,7 @@ def main(arguments: list[str]) -> int:
             "LD_PRELOAD": os.pathsep.join(filter(None, [str(library), os.environ.get("LD_PRELOAD")])),
             "PYTEST_PLUGINS": "tests.cuda.standin.plugin",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parents[2]), os.environ.get("PYTHONPATH")])),
+            "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # a newer torch would choose cuDNN's attention, which needs a GPU
             "TRITON_LIBCUDA_PATH": folder,
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             # Invented timings and empty kernels must not reach the caches that a real GPU would read.
