@@ -1,5 +1,8 @@
 """The weight cache on CUDA: batched casts, writes that leave the mark, streams and graph capture."""
 
+import contextlib
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 import thunder_amp
 from tests.cache.support import assert_same
 from tests.cuda import standin
+from tests.cuda.standin import values
 from thunder_amp._cache import CachedCasts, Request, cache_info, casting, clear_cache, watch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stand-in runtime")
@@ -29,8 +33,6 @@ def warm(*shapes, lifetime="auto"):
 
 
 def launches(action):
-    from tests.cuda.standin import values
-
     with values.computed(False):
         before = standin.launches("aten")
         action()
@@ -96,6 +98,18 @@ def test_the_real_multi_tensor_launchers_clear_the_mark(write):
     _, (weight,) = warm((8, 8))
     assert watch.is_marked(weight)
     assert launches(lambda: write(weight.data)) > 0
+    assert not watch.is_marked(weight)
+
+
+def test_a_write_is_seen_past_the_mark_of_somebody_elses_lazy_clone(monkeypatch):
+    monkeypatch.setattr(watch, "marked_on_cuda", weakref.WeakSet())
+    cached, (weight,) = warm((8, 8))
+    torch.optim.SGD([weight]).step()
+    assert not watch.marked_on_cuda
+    torch._lazy_clone(weight.detach())
+    cached(weight), cached(weight)
+    with values.computed(False) if standin.is_active() else contextlib.nullcontext():
+        torch._foreach_mul_([weight.data], 2.0)
     assert not watch.is_marked(weight)
 
 

@@ -73,7 +73,12 @@ def guard_cuda_ops() -> None:
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             written = [i for i, arg in enumerate(schema_of(op).arguments) if arg.is_write and not arg.kwarg_only]
             if written:
-                _intercept(op, functools.partial(_unmark_arguments, written))
+                _intercept(op, functools.partial(_unmark_on_cuda, written))
+
+
+def _unmark_on_cuda(positions: list[int], *args: Any) -> None:
+    if watch.marked_on_cuda:
+        _unmark_arguments(positions, *args)
 
 
 def _intercept(op: OpOverload, before: Callable[..., None]) -> None:

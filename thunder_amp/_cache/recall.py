@@ -1,6 +1,5 @@
 """A whole look-up that hit, kept so that it can be checked again with no Python for each weight."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from thunder_amp._torch.plain import likeness_test
 from thunder_amp._torch.tensors import write_count
 
-_storage, _offset, _follow = Tensor.untyped_storage, Tensor.storage_offset, weakref.ref.__call__
+_storage, _offset = Tensor.untyped_storage, Tensor.storage_offset
 
 
 class Recall:
@@ -30,7 +29,7 @@ class Recall:
         if not (
             marks == self._marks
             and self._are_alike(*weights)
-            and [*map(_storage, weights)] == [*map(_follow, self._storages)]
+            and [*map(_storage, weights)] == [storage() for storage in self._storages]
             and [*map(_offset, weights)] == self._offsets
             and [*map(write_count, weights)] == self._versions
         ):

@@ -187,7 +187,7 @@ class Store:
 
     def _watch(self, record: Record, storage: UntypedStorage, weight: Tensor) -> str | None:
         """Expire what a write has outdated, and mark the storage again. Returns why that is impossible."""
-        if record.marked and watch.is_marked(weight):
+        if record.marked and watch.rely_on_mark(weight):
             return None
         if record.foreign:
             return _FOREIGN

@@ -4,6 +4,8 @@ A lazy clone marks the storage. Once the clone is gone, the first writable acces
 nothing. Unlike the version counter, that sees fused optimizers, `.data`, flat buffers and collectives.
 """
 
+import weakref
+
 from torch import Tensor, UntypedStorage
 
 from thunder_amp._torch.dispatch import DispatchKey, DispatchKeySet, excluding_keys, keys_of
@@ -14,6 +16,8 @@ is_marked = is_copy_on_write
 
 # Marking is bookkeeping: neither dispatch modes nor our own interception of lazy clones should see it.
 _OBSERVERS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.Python)
+# Those whose marks we rely on, or did until a write cleared them. Empty while all weights change each step.
+marked_on_cuda: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def mark(weight: Tensor) -> bool:
@@ -23,6 +27,13 @@ def mark(weight: Tensor) -> bool:
             lazy_clone(weight.detach())
     except RuntimeError:
         return False
+    return rely_on_mark(weight)
+
+
+def rely_on_mark(weight: Tensor) -> bool:
+    """Whether it is marked, be it by somebody else's lazy clone. If so, the next write will clear the mark."""
+    if weight.is_cuda:
+        marked_on_cuda.add(weight.untyped_storage())
     return is_marked(weight)
 
 
@@ -31,6 +42,7 @@ def unmark(storage: UntypedStorage) -> None:
 
     Ops do that without the GIL, and torch does not expect two threads to do it at once. This holds the GIL.
     """
+    marked_on_cuda.discard(storage)
     storage.data_ptr()
 
 
