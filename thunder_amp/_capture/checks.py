@@ -24,6 +24,7 @@ class GuardStep:
     code: str
     check: Check | None = field(default=None, compare=False)
     parameter: str | None = None  # the variable, if the condition is on the dtype, the layout or the like of one
+    tensor: str | None = None  # the same for another tensor, whose conditions follow each other
 
 
 def in_running_order(steps: Sequence[GuardStep]) -> list[GuardStep]:
@@ -34,15 +35,27 @@ def in_running_order(steps: Sequence[GuardStep]) -> list[GuardStep]:
 def guard_lines(steps: Sequence[GuardStep]) -> list[str]:
     """They see `fn`, `args` and `kwargs`, and return `failed[i]` when the i-th condition of `steps` fails.
 
-    The conditions on parameters are skipped while one quick test shows that nothing changed.
+    The conditions on a tensor, and those on all parameters, are skipped while one quick test shows no change.
     """
     numbers = itertools.count()
     lines: list[str] = []
     on_parameters: list[str] = []
-    for step in steps:
-        line = f"if not ({step.code}): return failed[{next(numbers)}]" if step.check else step.code
-        (on_parameters if step.parameter else lines).append(line)
+    for tensor, run in itertools.groupby(steps, lambda step: step.tensor):
+        own: list[str] = []
+        for step in run:
+            line = f"if not ({step.code}): return failed[{next(numbers)}]" if step.check else step.code
+            (on_parameters if step.parameter else own).append(line)
+        lines += own if tensor is None else _unless_alike(likeness_name(tensor), tensor, own)
     if variables := ", ".join(dict.fromkeys(step.parameter for step in steps if step.parameter)):
-        lines.append(f"if not parameters.are_alike({variables}):")
-        lines += [f"  {line}" for line in (*on_parameters, f"parameters.remember({variables})")]
+        lines += _unless_alike("parameters", variables, on_parameters)
     return lines
+
+
+def likeness_name(variable: str) -> str:
+    """Of the `Likeness` that the guards' constants must hold for that tensor."""
+    return f"last_{variable}"
+
+
+def _unless_alike(likeness: str, variables: str, lines: Sequence[str]) -> list[str]:
+    body = [*lines, f"{likeness}.remember({variables})"]
+    return [f"if not {likeness}.are_alike({variables}):", *(f"  {line}" for line in body)]

@@ -82,11 +82,13 @@ class Guards:
         self.constants[name] = value
         return name
 
-    def require(self, condition: str, text: str, *, parameter: str | None = None, **details: Any) -> None:
-        """`details` are further fields of the Check."""
+    def require(
+        self, condition: str, text: str, *, parameter: str | None = None, tensor: str | None = None, **details: Any
+    ) -> None:
+        """`parameter` and `tensor` are the GuardStep's, and `details` are further fields of the Check."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.steps.append(GuardStep(condition, Check(text, **details), parameter))
+            self.steps.append(GuardStep(condition, Check(text, **details), parameter, tensor))
 
     def _require_same(self, code: str, value: Any, path: str) -> None:
         old = getattr(value, "__name__", None) if issubclass(type(value), _NAMED) else None

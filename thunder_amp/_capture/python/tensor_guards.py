@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from thunder_amp._capture.checks import likeness_name
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._ir import TensorMeta
+from thunder_amp._torch.plain import Likeness
 
 
 def guard_refused(guards: Guards, source: Source) -> None:
@@ -18,17 +20,19 @@ def guard_refused(guards: Guards, source: Source) -> None:
 def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
     """Guard what a trace assumes of a tensor that it computes with."""
     real, variable, path = source.value, source.variable, source.path
-    parameter = variable if type(real) is torch.nn.Parameter and meta.strided and not meta.numbers else None
+    is_fixed = meta.strided and not meta.numbers
+    parameter = variable if is_fixed and type(real) is torch.nn.Parameter else None
+    tensor = variable if is_fixed and type(real) is torch.Tensor else None
+    if tensor is not None:
+        guards.constants[likeness_name(tensor)] = Likeness()
 
     def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
         text, code = f"{name} of {path} is no longer {guards.named(old)}", f"{variable}.{code}"
-        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code, parameter=parameter)
+        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code, parameter=parameter, tensor=tensor)
 
     fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
     fact("device", f"== {guards.constant(meta.device)}", "the device", meta.device)
     fact("requires_grad", f"is {real.requires_grad}", "requires_grad", real.requires_grad)
-    if real.requires_grad and not isinstance(real, torch.nn.Parameter):
-        fact("is_leaf", f"is {real.is_leaf}", "is_leaf", real.is_leaf)
     if real.is_complex():
         fact("is_conj()", f"is {real.is_conj()}", "is_conj", real.is_conj())
     is_weight = type(real) is torch.nn.Parameter and real.numel() > 1
@@ -42,3 +46,6 @@ def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
                     guards.bind(size, f"{variable}.{method}({dim})", f"{path}.{method}({dim})")
     fact("shape", f"== {meta.shape}", "the shape", list(meta.shape), about_shape=True)
     fact("stride()", f"== {meta.strides}", "the stride", meta.strides, about_shape=True)
+    if real.requires_grad and not isinstance(real, torch.nn.Parameter):  # a Likeness does not cover this
+        text = f"is_leaf of {path} is no longer {real.is_leaf}"
+        guards.require(f"{variable}.is_leaf is {real.is_leaf}", text, now=f"{variable}.is_leaf")
