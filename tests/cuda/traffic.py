@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.cuda import standin
 from tests.cuda.standin import values
+from thunder_amp._torch import inductor
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 _OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_", "bernoulli_", "index_copy_"}
@@ -119,6 +120,7 @@ def _tritons_kernels(kernels: list[Kernel]) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(CachingAutotuner, "run", run))
+        stack.enter_context(mock.patch.object(inductor, "tuned_launcher", lambda _: None))  # all launches come here
         if standin.is_active():  # Triton's compiler takes seconds for a kernel that would never run
             stack.enter_context(mock.patch.object(CachingAutotuner, "precompile", lambda *_, **__: None))
         yield
@@ -154,19 +156,19 @@ def _segments(dump: str, inputs: Sequence[Any]) -> Iterator[Kernel]:
 @contextmanager
 def _nvfusers_kernels(kernels: list[Kernel]) -> Iterator[None]:
     """Each segment of a fusion is a kernel, and what passes between them goes through memory."""
-    from nvfuser_direct import FusionDefinition
+    from nvfuser_direct import FusionExecutorCache
 
-    launch = FusionDefinition.execute
+    launch = FusionExecutorCache.execute
 
     def execute(fusion: Any, inputs: Any, **options: Any) -> Any:
         outputs = launch(fusion, inputs, **options)
-        if _SEGMENT.search(dump := fusion.fec.get_scheduled_ir(inputs)):
+        if _SEGMENT.search(dump := fusion.get_scheduled_ir(inputs)):
             kernels.extend(_segments(dump, inputs))
         else:
             kernels.append(Kernel("other", "nvfuser", _bytes((inputs, outputs))))
         return outputs
 
-    with mock.patch.object(FusionDefinition, "execute", execute):
+    with mock.patch.object(FusionExecutorCache, "execute", execute):
         yield
 
 

@@ -41,6 +41,18 @@ class Backend(Protocol):
 
 
 @runtime_checkable
+class Warmable(Protocol):
+    """A kernel that has a quicker way once it has run."""
+
+    def shortcut(self, usual: Kernel, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Kernel:
+        """What to call in place of `usual`, which has just run this kernel on these tensors and sizes.
+
+        Both take tensors that are laid out alike, and then ints that change nothing. Neither may clear a tensor's
+        copy-on-write mark. Addresses, the current device and the current stream may differ from call to call.
+        """
+
+
+@runtime_checkable
 class Portable(Protocol):
     """A backend whose kernels are files. They are built together, kept for later processes, or built by another."""
 

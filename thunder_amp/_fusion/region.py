@@ -2,12 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from thunder_amp._fusion.backend import Backend, Kernel, portable
+from thunder_amp._fusion.backend import Backend, Kernel, Warmable, portable
 from thunder_amp._fusion.body import Body
 from thunder_amp._fusion.builds import Build
 from thunder_amp._fusion.variants import Compiled, build_for, passed
@@ -28,20 +28,24 @@ class Region:
         self.unfused_because: str | None = None  # in the last call
         self._examples = examples
         self._in_background = False
-        self._count = len(body.tensors)
+        self._count, self._has_symbols = len(body.tensors), bool(body.symbols)
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
         # For a number of threads and the symbols' values: the kernel that ran last, and the test of what it may get.
-        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Kernel]] = {}
+        self._latest: dict[Hashable, tuple[Callable[..., bool], Kernel]] = {}
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
-        count, self.unfused_because = self._count, None
-        tensors, setting = args[:count], (_thread_count(), *args[count:])
+        self.unfused_because = None
+        setting: Hashable
+        if self._has_symbols:
+            tensors, setting = args[: self._count], (_thread_count(), *args[self._count :])
+        else:
+            tensors, setting = args, _thread_count()
         latest = self._latest.get(setting)
         if latest is not None and latest[0](*tensors) and not in_dual_level():
             return latest[1](*args)
         if not are_plain(tensors):
             return self._run_unfused("A kernel cannot read its tensors, or would bypass a mode.", *args)
-        key = (*setting, *((x.dtype, x.shape, x.stride()) for x in tensors))
+        key = (setting, *((x.dtype, x.shape, x.stride()) for x in tensors))
         kernel = self._kernels.get(key)
         if kernel is None:
             return self._first_call(key, args)
@@ -92,12 +96,17 @@ class Region:
         if (compiled := build.value()) is not None:
             kernel = _with_sizes(compiled.kernel, self._count, passed(terms)) if symbols else compiled.kernel
             kernel = sparing_marks(kernel, tensors)
+            kernel = _after_relaying(kernel, relaid) if relaid else kernel
             try:
-                return self._keep(key, _after_relaying(kernel, relaid) if relaid else kernel)(*args)
+                results = kernel(*args)
             except Exception as error:  # nvFuser and Triton finish compiling only when they see real tensors
                 if is_out_of_memory(error):
                     raise
                 build.fail(error)
+            else:
+                has_shortcut = not relaid and issubclass(type(compiled.kernel), Warmable)
+                self._keep(key, compiled.kernel.shortcut(kernel, tensors, passed(terms)) if has_shortcut else kernel)
+                return results
         unfused = self._keep_unfused(key, f"It could not be compiled. {build.failure}")
         ops = ", ".join(dict.fromkeys(op.sym.name for op in body.ops))
         build.warn(

@@ -13,3 +13,9 @@ empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: i
 def raw_stream_getter() -> Callable[[int], int]:
     """Gives the handle of a device's current stream, without making a `Stream`."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def static_launch() -> Callable[..., None]:
+    """Launches a loaded Triton kernel, given its grid, warps, shared memory, argument types, arguments and stream."""
+    launch: Callable[..., None] = torch._C._StaticCudaLauncher._launch_kernel
+    return launch

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import os
 import re
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
@@ -13,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from thunder_amp._torch.cuda import static_launch
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.tracing import TracingContext, tracing_context
 
@@ -129,6 +132,48 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: 
     key = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
     with V.set_fake_mode(fake_mode), tracing_context(TracingContext(fake_mode)), placeholder, key:
         return compile_fx_inner(graph, list(inputs))
+
+
+def names_in_wrapper(generated: Any) -> dict[str, Any]:
+    """The globals of that function `call`, its kernels among them. Empty if it is wrapped in an unknown way."""
+    call = generated.current_callable
+    if getattr(call, "__qualname__", "").startswith("align_inputs_from_check_idxs."):
+        call = inspect.getclosurevars(call).nonlocals.get("model")
+    return call.__globals__ if getattr(call, "__name__", None) == "call" else {}
+
+
+def tuned_launcher(kernel: Any) -> Callable[..., None] | None:
+    """What `kernel.run(*args, stream=stream)` comes down to. It takes the stream last, and addresses for tensors.
+
+    None before the first run, and for a kernel that needs more than its arguments or is being debugged.
+    """
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    if type(kernel) is not CachingAutotuner or len(kernel.launchers) != 1:
+        return None
+    if kernel.triton_interpret or kernel.dump_launch_params or getattr(kernel, "_plugins", None):
+        return None
+    if not getattr(kernel.launchers[0], "_is_static", False) or kernel.inductor_meta.get("host_tma_descriptor_args"):
+        return None
+    return getattr(kernel, "_cached_launcher", None) or _with_quick_runner(kernel.launchers[0])
+
+
+def _with_quick_runner(launcher: Any) -> Any:
+    """A launcher works out the grid and calls a runner. In torch 2.10 that one imports and checks at each launch."""
+    loaded = launcher.__globals__["runner"].__self__
+    if type(loaded).__module__ != "torch._inductor.runtime.static_cuda_launcher" or torch.version.hip:
+        return launcher
+    launch = static_launch()
+    scratch = (None,) * (loaded.has_global_scratch + loaded.has_profile_scratch)  # parameters that it never uses
+    kinds = loaded.arg_tys + "O" * len(scratch)
+
+    def runner(x: int, y: int, z: int, stream: int, *args: Any) -> None:
+        launch(loaded.function, x, y, z, loaded.num_warps, loaded.shared, kinds, args + scratch, stream)
+
+    return types.FunctionType(launcher.__code__, {**launcher.__globals__, "runner": runner})
+
+
+is_profiling = torch._C._autograd._profiler_enabled  # then `run` names each launch for the profile
 
 
 @contextlib.contextmanager

@@ -17,6 +17,9 @@ copy_each_on_cuda = functools.partial(
 )
 # `empty_strided` past the dispatcher. It takes tuples.
 empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# `as_strided` past the dispatcher, with an offset that counts from the tensor's own. It checks no bounds, and the
+# result has a version counter of its own and no history.
+reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def storage_of(tensor: torch.Tensor) -> int:

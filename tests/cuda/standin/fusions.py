@@ -9,6 +9,7 @@ as a twin in which the operator is spelled `pow(x, code)`, and torch answers whe
 
 import importlib.util
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -105,9 +106,10 @@ def evaluated() -> Iterator[None]:
         return
     import nvfuser_direct as nvfuser
 
-    definition_type = nvfuser.FusionDefinition
-    initialise, launch = definition_type.__init__, definition_type.execute
+    definition_type, cache_type = nvfuser.FusionDefinition, nvfuser.FusionExecutorCache
+    initialise, launch = definition_type.__init__, cache_type.execute
     lock = threading.Lock()
+    definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the ids of their caches
 
     def __init__(self: Any) -> None:
         initialise(self)
@@ -116,11 +118,17 @@ def evaluated() -> Iterator[None]:
         for name in ("define_tensor", "define_scalar", "add_output"):
             setattr(self, name, _recorded(name, getattr(self, name), self.calls))
 
-    def execute(self: Any, inputs: Any, **options: Any) -> Any:
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if isinstance(value, cache_type):
+            definitions[id(value)] = self
+
+    def execute(cache: Any, inputs: Any, **options: Any) -> Any:
         with lock:
-            outputs = launch(self, inputs, **options)
+            outputs = launch(cache, inputs, **options)
             if values.are_computed():
-                source = _twin(nvfuser, self.calls) if any(call[0] in _CODES for call in self.calls) else self
+                own = definitions[id(cache)]
+                source = _twin(nvfuser, own.calls) if any(call[0] in _CODES for call in own.calls) else own
                 with torch.no_grad(), torch._C._DisableAutocast():
                     with _Evaluation() as evaluation:
                         nvfuser.validate_with_auto_inferred_outputs(source.fusion, outputs, inputs)
@@ -128,5 +136,6 @@ def evaluated() -> Iterator[None]:
                         write(output, on_host(value) if value.is_cuda else value)
         return outputs
 
-    with mock.patch.multiple(definition_type, __init__=__init__, execute=execute):
-        yield
+    with mock.patch.multiple(definition_type, __init__=__init__, __setattr__=__setattr__):
+        with mock.patch.object(cache_type, "execute", execute):
+            yield

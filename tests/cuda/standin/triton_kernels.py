@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from tests.cuda.standin import TRITON_VARIABLE, values
+from thunder_amp._torch import inductor
 
 if importlib.util.find_spec("triton") is not None:
     import triton.language as tl
@@ -93,6 +94,14 @@ def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
     return interpreter.InterpretedFunction(helper.fn).rewrite()(*args, **kwargs)
 
 
+def _as_argument(value: Any, kind: str) -> Any:
+    """A launcher takes an address for a tensor too."""
+    if isinstance(value, int) and kind.startswith("*"):
+        pointer = tl.str_to_ty(kind, None)
+        return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=np.uint64), pointer), pointer)
+    return interpreter._implicit_cvt(value)
+
+
 def _interpret(kernel: Any, config: Any, args: tuple[Any, ...]) -> None:
     args, grid = kernel._interpret_args_grid(args, config)
     fn, builder = _as_python(kernel.fn.src), interpreter.interpreter_builder
@@ -110,7 +119,7 @@ def _interpret(kernel: Any, config: Any, args: tuple[Any, ...]) -> None:
         stack.enter_context(mock.patch.object(tl, "fma", _Libdevice().fma))
         stack.enter_context(np.errstate(all="ignore"))
         # The stand-in's device memory is host memory, so the kernel gets the tensors' own addresses.
-        args = tuple(map(interpreter._implicit_cvt, args))
+        args = tuple(map(_as_argument, args, kernel.triton_meta["signature"].values()))
         sizes = {name: size for name, size in config.kwargs.items() if name in kernel.fn.arg_names}
         builder.set_grid_dim(*grid)
         for index in np.ndindex(*grid):
@@ -124,6 +133,7 @@ def interpreted() -> Iterator[None]:
         yield
         return
     precompile, launch, lock = CachingAutotuner.precompile, CachingAutotuner.run, threading.RLock()
+    real_launcher = inductor.tuned_launcher
 
     def is_launched() -> bool:
         """Triton's compiler takes seconds for a kernel, and the interpreter does not need it."""
@@ -134,14 +144,35 @@ def interpreted() -> Iterator[None]:
             with lock:  # the interpreter patches Triton's language while it runs
                 precompile(kernel, *args, **options)
 
+    def interpret_if_wanted(kernel: Any, args: tuple[Any, ...]) -> None:
+        if values.are_computed():
+            built = kernel.launchers or kernel.compile_results  # one from Inductor's cache has only the latter
+            with torch._C._DisableAutocast():
+                _interpret(kernel, built[0].config if built else kernel.configs[0], args)
+
     def run(kernel: Any, *args: Any, **options: Any) -> None:
         with lock:
             if is_launched():
                 launch(kernel, *args, **options)
-            if values.are_computed():
-                built = kernel.launchers or kernel.compile_results  # one from Inductor's cache has only the latter
-                with torch._C._DisableAutocast():
-                    _interpret(kernel, built[0].config if built else kernel.configs[0], args)
+            interpret_if_wanted(kernel, args)
+
+    def tuned_launcher(kernel: Any) -> Callable[..., None] | None:
+        """Direct launches get their values too, also from a kernel that has only been interpreted so far."""
+        if is_launched() and real_launcher(kernel) is None:
+            return None
+
+        def launcher(*args: Any) -> None:
+            with lock:
+                if is_launched() and (real := real_launcher(kernel)) is not None:
+                    real(*args)
+                elif is_launched():  # untuned, since tuning needs tensors
+                    if not kernel.launchers:
+                        kernel.precompile()
+                    kernel.launchers[0](*args)
+                interpret_if_wanted(kernel, args[:-1])
+
+        return launcher
 
     with mock.patch.multiple(CachingAutotuner, precompile=precompile_if_launched, run=run):
-        yield
+        with mock.patch.object(inductor, "tuned_launcher", tuned_launcher):
+            yield

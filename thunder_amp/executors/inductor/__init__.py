@@ -18,6 +18,7 @@ from thunder_amp._torch.graphs import record_graph
 from thunder_amp.executors.inductor import _files, _support
 from thunder_amp.executors.inductor._composites import COMPOSITES
 from thunder_amp.executors.inductor._lowerings import lowered
+from thunder_amp.executors.inductor._triton import TritonKernel
 
 _SETTINGS = {
     "emulate_precision_casts": True,  # round wherever eager rounds
@@ -74,8 +75,9 @@ class Inductor:
                 splits = {"split_reductions": False} if _has_only_small_sums(decomposed) else {}
                 with inductor.settings(splits), warnings.catch_warnings():
                     warnings.filterwarnings("ignore", _CUDA_WARNINGS)
-                    boxed = inductor.compile_graph(decomposed, inputs, expected).current_callable
-                return lambda *args: boxed(list(args))
+                    return TritonKernel(
+                        inductor.compile_graph(decomposed, inputs, expected), inputs, expected[0].device
+                    )
             largest = _largest_bytes(decomposed)
             inductor.vector_probe()()
             with inductor.editing_cpp(_cpu.with_quick_rounding), inductor.cpp_left_unbuilt():

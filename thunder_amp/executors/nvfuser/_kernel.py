@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from thunder.core.prims import PrimIDs
 from torch import Tensor
 
 from thunder_amp._ir import leaves
-from thunder_amp._torch.storage import shares_memory, storage_of
+from thunder_amp._torch.copy_on_write import sparing_marks
+from thunder_amp._torch.storage import reinterpret, shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
 from thunder_amp.executors.nvfuser._lower import PrimCall, lower
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
+_MOST_REMEMBERED = 1024
 
 
 class Kernel:
@@ -45,29 +47,53 @@ class Kernel:
         self._views, self._sizes = evaluator(views, inputs), evaluator(sizes, inputs)
         self._strides = evaluator([tensor.stride() for tensor in expected], inputs)
         self._device = expected[0].device.index
-        self._is_static = not any(is_symbolic(n) for x in inputs for n in (x.shape if isinstance(x, Tensor) else [x]))
-        self._results_conform = False
+        self._conforming: set[Hashable] = set()  # the sizes for which its results have needed no work
 
     def __call__(self, *args: Any) -> Sequence[Tensor]:
         tensors = [args[position] for position in self._positions]
         for i, shape, strides, offset in self._views(args):
-            tensors[i] = tensors[i].as_strided(shape, strides, tensors[i].storage_offset() + offset)
+            tensors[i] = reinterpret(tensors[i], shape, strides, offset)
         results: list[Tensor] = self.fusion.execute([*tensors, *self._sizes(args)], device=self._device)
         for message in reversed(self._messages):
             torch.ops.aten._assert_async.msg(results.pop(), message)
-        if self._results_conform:
-            return results
 
         # Where a result needs no arithmetic, nvFuser returns a view of an input or of another result.
         seen = {storage_of(tensor) for tensor in tensors}
-        conform = self._is_static
+        conform = True
         for i, strides in enumerate(self._strides(args)):
             storage = storage_of(results[i])
             if storage in seen or results[i].stride() != strides:
                 results[i], conform = _with_strides(results[i], strides, copy=storage in seen), False
             seen.add(storage)
-        self._results_conform = conform
+        if conform:
+            if len(self._conforming) >= _MOST_REMEMBERED:
+                self._conforming.clear()
+            self._conforming.add(_sizes_of(args))
         return results
+
+    def direct(self, examples: Sequence[Tensor], sizes: Sequence[int]) -> Callable[..., Sequence[Tensor]] | None:
+        """Straight to nvFuser's C++, if a call has shown that its results need no work. The device is the inputs'."""
+        first = [*examples, *sizes]
+        if _sizes_of(first) not in self._conforming or not self._positions:
+            return None
+        cache, positions, views, scalars = self.fusion.fec, self._positions, self._views(first), self._sizes(first)
+        messages = self._messages[::-1]
+
+        def launch(*args: Any) -> Sequence[Tensor]:
+            tensors = [args[position] for position in positions]
+            for i, shape, strides, offset in views:
+                tensors[i] = reinterpret(tensors[i], shape, strides, offset)
+            tensors += scalars
+            results: list[Tensor] = cache.execute(tensors)
+            for message in messages:
+                torch.ops.aten._assert_async.msg(results.pop(), message)
+            return results
+
+        return sparing_marks(launch, examples)
+
+
+def _sizes_of(args: Sequence[Any]) -> Hashable:
+    return tuple([x.shape if isinstance(x, Tensor) else x for x in args])
 
 
 def _without_views_of_inputs(

@@ -33,6 +33,9 @@ class Splittable:
             self._run = _Halves(self._graph)
         return self._run(*args)
 
+    def shortcut(self, usual: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+        return (self._run.direct(tensors, sizes) if isinstance(self._run, Kernel) else None) or usual
+
 
 class _Halves:
     def __init__(self, graph: GraphModule) -> None:
