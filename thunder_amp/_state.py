@@ -18,6 +18,7 @@ from thunder_amp._torch.dispatch import (
     no_autocast,
     no_function_modes,
     suspended_dispatch_modes,
+    with_tracking,
 )
 from thunder_amp._torch.modes import (
     DeviceContext,
@@ -245,6 +246,7 @@ def plain_tensors() -> Iterator[None]:
     with (
         real_tensors(),
         torch.inference_mode(False),
+        with_tracking(),  # a kernel may be compiled in the middle of a trace that runs without
         torch.no_grad(),
         no_autocast(),
     ):

@@ -30,17 +30,18 @@ def test_the_weight_cache_takes_the_casts_of_weights_alone():
     assert {request.name for request in after.forward.ops[0].target.requests} == {"weight", "bias"}
 
 
-def test_a_write_to_an_input_is_followed_by_another_look_up():
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_write_that_may_reach_a_weight_is_followed_by_another_look_up(overlaps):
     layer = nn.Linear(4, 4, bias=False)
 
     def twice(x):
         first = layer(x)
-        x.neg_()  # it may share the weight's memory
+        x.neg_()
         return first + layer(x)
 
-    _, after = before_and_after(cache_weight_casts, twice, torch.ones(2, 4))
+    _, after = before_and_after(cache_weight_casts, twice, layer.weight.data[:2] if overlaps else torch.ones(2, 4))
     lines = [name for name in names(after.forward) if name.startswith(("weight_cache", "neg_"))]
-    assert lines == ["weight_cache0", "neg_", "weight_cache1"]
+    assert lines == ["weight_cache0", "neg_", *["weight_cache1"] * overlaps]
 
 
 def test_a_batch_with_one_matrix_becomes_one_product():

@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from thunder_amp._capture import ending
 from thunder_amp._capture.aliases import Aliases
 from thunder_amp._capture.backward import Arrival, BackwardRecorder
+from thunder_amp._capture.overlap import guard_untouched
 from thunder_amp._capture.python.builtins import Builtins
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
@@ -167,16 +168,17 @@ class Assembly:
         views = ["out = list(out)", *aliases.values()] if aliases else []
         epilogue = [*self._copies_back(written, kinds), *views, *builder.lines, *self._late_builder.lines]
         epilogue += [f"late.extend([{', '.join(late_code)}])"] if late_code and roots else []
+        results, weights = (tuple(named_outputs), tuple(saved)), _weights(inputs, given)
+        forward = Trace("computation", forward_inputs, forward_ops, results, self.names, "Capture")
         return Capture(
-            forward=Trace(
-                "computation", forward_inputs, forward_ops, (tuple(named_outputs), tuple(saved)), self.names, "Capture"
-            ),
+            forward=forward,
             backward=backward,
             reached_from=[x.outputs for x in arrivals],
             script=script,
             output_kinds=kinds,
             cloned_inputs=written,
-            weights=_weights(inputs, given),
+            weights=weights,
+            untouched=guard_untouched(forward, inputs, weights, self.guards) if self.fakes.have_values else frozenset(),
             plain_inputs=self.fakes.have_values,
             module_classes=self.session.torch_api.paths.classes,
             outermost_modules=self.session.torch_api.paths.roots,

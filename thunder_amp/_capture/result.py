@@ -40,6 +40,7 @@ class Capture:
     # Inputs that are written into under autograd. The trace works on clones, and returns them to be copied back.
     cloned_inputs: dict[int, int]  # the place of each among the inputs -> among the outputs
     weights: dict[str, str]  # the inputs whose casts may be cached: name in the trace -> path
+    untouched: frozenset[str]  # inputs that the guards show not to change by the writes into other inputs
     plain_inputs: bool  # whether the inputs have memory that a compiled kernel can read
     module_classes: dict[str, type]  # by path: the modules that were called, and all that they hold
     outermost_modules: list[str]

@@ -16,6 +16,7 @@ from thunder_amp._fusion.partition import kernel_order
 from thunder_amp._fusion.registry import choose, is_known, is_stand_in, register, thunder_executor
 from thunder_amp._fusion.selection import Selector
 from thunder_amp._fusion.store import Slot, is_store_empty, own_code
+from thunder_amp._fusion.views import Views, merge_views
 from thunder_amp._fusion.worker import in_worker
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Kernel",
     "Selector",
     "Slot",
+    "Views",
     "after_compiling",
     "are_more_coming",
     "batch_casts",
@@ -39,6 +41,7 @@ __all__ = [
     "is_stand_in",
     "is_store_empty",
     "kernel_order",
+    "merge_views",
     "own_code",
     "portable",
     "register",

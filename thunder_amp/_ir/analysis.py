@@ -9,7 +9,7 @@ from thunder_amp._ir.trace import Trace
 class Storages:
     """Groups a trace's values by the memory that they lie in.
 
-    All inputs are one group. Callers may pass tensors that overlap, and this way no guard has to rule that out.
+    All inputs are one group. Callers may pass tensors that overlap, and as a rule no guard rules that out.
     """
 
     INPUTS = "<inputs>"

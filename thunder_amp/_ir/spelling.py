@@ -14,7 +14,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import Symbol
 
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._torch.overloads import bare_call_of
+from thunder_amp._torch.overloads import bare_call_of, functional
 
 aten = torch.ops.aten
 
@@ -29,6 +29,11 @@ _DIRECT_CALLS: dict[Any, Callable[..., Any]] = {
     aten.transpose.int: torch.transpose,
     aten.reshape.default: torch.reshape,
     aten.detach.default: torch.detach,
+    aten.linear.default: functional.linear,
+    aten.gelu.default: functional.gelu,
+    aten.embedding.default: torch.embedding,
+    aten.copy_.default: torch.Tensor.copy_,
+    aten.index_copy_.default: torch.Tensor.index_copy_,
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse, kernel_order
+from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse, kernel_order, merge_views
 from thunder_amp._ir import SIZE_FUNCTIONS, Op, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import (
@@ -22,11 +22,13 @@ from thunder_amp._transforms import (
     delete_after_last_use,
     emit_casts,
     fold_batched_products,
+    fold_views_into_products,
     fuse_losses,
     is_cached,
     on_each,
     recompute_cheap_values,
     restore_grad_mode,
+    share_masks,
     simplify,
     uses_of,
     wants_casts,
@@ -63,6 +65,7 @@ def lowering(backends: Sequence[Backend]) -> list[PairPass]:
     """From torch calls to the ATen ops that will run. These passes see the forward and the backward together."""
     return [
         on_each(simplify),
+        share_masks,
         restore_grad_mode,
         on_each(fold_batched_products),
         fuse_losses,
@@ -75,7 +78,13 @@ def lowering(backends: Sequence[Backend]) -> list[PairPass]:
 
 def finishing(backends: Sequence[Backend]) -> list[TracePass]:
     """From ATen ops to kernels. These passes see one trace: a forward, a piece of a backward, or a loop's body."""
-    return [fuse, batch_casts, *(step for backend in backends for step in backend.passes.after_fusion)]
+    return [
+        fold_views_into_products,
+        fuse,
+        batch_casts,
+        *(step for backend in backends for step in backend.passes.after_fusion),
+        merge_views,
+    ]
 
 
 def _choose_kernels(steps: Steps, context: Context, backends: Sequence[Backend], take_inputs: bool = False) -> None:
@@ -100,6 +109,7 @@ class Pipeline:
             select=Selector(backends),
             is_slow=lambda op: any(backend.passes.is_slow(op) for backend in backends),
             compile=functools.partial(_compile_body, backends, options.background),
+            untouched=capture.untouched,
         )
         self.forward = Steps([capture.forward])
         self.backward = Steps([] if capture.backward is None else [capture.backward])

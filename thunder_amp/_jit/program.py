@@ -13,6 +13,7 @@ from thunder_amp._errors import InputsError
 from thunder_amp._fusion import after_compiling, compile_together
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
+from thunder_amp._jit.untracked import untracked
 from thunder_amp._torch.autograd import set_grad_mode
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import shares_memory
@@ -55,6 +56,8 @@ class Program:
                 finish,
                 kernels,
             )
+        elif capture.plain_inputs and isinstance(pipeline.forward[-1], Trace):
+            self._forward = untracked(pipeline.forward[-1], self._forward)
 
     @property
     def forward_traces(self) -> list[Any]:

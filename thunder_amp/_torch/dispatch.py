@@ -1,5 +1,7 @@
 """The dispatcher: its keys, its modes, and ways past them."""
 
+import functools
+
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
@@ -29,13 +31,17 @@ __all__ = [
     "no_autograd",
     "no_dispatch_modes",
     "no_function_modes",
+    "no_tracking",
     "operator_registry",
     "python_dispatcher",
     "suspended_dispatch_modes",
+    "with_tracking",
 ]
 
 no_autocast = torch._C._DisableAutocast
 no_autograd = torch._C._AutoDispatchBelowAutograd
+no_tracking = torch._C._AutoDispatchBelowADInplaceOrView  # no autograd, nor its record of views and writes
+with_tracking = functools.partial(torch._C._SetExcludeDispatchKeyGuard, DispatchKey.ADInplaceOrView, False)
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
 excluding_keys = torch._C._ExcludeDispatchKeyGuard

@@ -10,6 +10,7 @@ from thunder_amp._torch.dispatch import OpOverload, OpOverloadPacket, has_kernel
 
 schema_of = attrgetter("_schema")
 bare_call_of = attrgetter("_op")  # the C function, without the overload's Python round it
+functional = torch._C._nn  # the C functions of `torch.nn.functional`, whoever has patched that
 qualified_name = attrgetter("_qualified_op_name")  # a packet's, such as "aten::add"
 
 

@@ -3,7 +3,9 @@
 from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
 from thunder_amp._transforms.foreign import adopt
 from thunder_amp._transforms.grad_mode import restore_grad_mode
+from thunder_amp._transforms.linear import fold_views_into_products
 from thunder_amp._transforms.loss import LEAST_CLASSES, fuse_losses
+from thunder_amp._transforms.masks import share_masks
 from thunder_amp._transforms.matmul import fold_batched_products, is_linear
 from thunder_amp._transforms.memory import delete_after_last_use, uses_of
 from thunder_amp._transforms.passes import BackendPasses, Context, Pair, PairPass, TracePass, aligned, on_each, rejoined
@@ -26,6 +28,7 @@ __all__ = [
     "delete_after_last_use",
     "emit_casts",
     "fold_batched_products",
+    "fold_views_into_products",
     "fuse_losses",
     "is_cached",
     "is_linear",
@@ -33,6 +36,7 @@ __all__ = [
     "recompute_cheap_values",
     "rejoined",
     "restore_grad_mode",
+    "share_masks",
     "simplify",
     "uses_of",
     "wants_casts",

@@ -26,6 +26,7 @@ class Context:
     is_slow: Callable[[Op], bool]  # whether an op takes so long that extra kernels beside it cost nothing
     compile: Callable[[Trace, "Context"], Callable[..., Any]]  # finishes a trace that an op runs, as a loop's body
     uses: Mapping[str, Use] = field(default_factory=dict)  # of the values that outlive the step's own work
+    untouched: frozenset[str] = frozenset()  # inputs that are known to overlap none that is written
 
 
 # Each returns what it was given if it has nothing to change.

@@ -1,5 +1,6 @@
 """Takes autocast's casts of weights out of a trace: the weight cache supplies their results."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -21,36 +22,25 @@ def is_cached(op: Op) -> bool:
 
 
 def cache_weight_casts(pair: Pair, context: Context) -> Pair:
-    """Needs a simplified forward trace. Leaves one look-up at its top, and one after each write to an input."""
-    trace, weights, lifetime = pair.forward, context.weights, context.lifetime
+    """Needs a simplified forward. Leaves one look-up at its top, and one after each write that may reach a weight."""
+    trace, weights = pair.forward, context.weights
     storages = Storages(trace)
     handed_out = storages.groups(x.name for x in trace.results[0])
     producers = {name: op for op in trace.ops for name in op.writes}
     ops: list[Op] = []
-    casts: dict[tuple[str, torch.dtype], Op] = {}
+    # The casts of each look-up, by its position among the ops.
+    lookups: dict[int, dict[tuple[str, torch.dtype], Op]] = defaultdict(dict)
     renames: dict[str, Value] = {}
-    position = 0
-
-    def look_up() -> None:
-        if casts:
-            subsymbols = list(casts.values())
-            requests = [Request(weights[op.args[0].name], op.output.meta.dtype) for op in subsymbols]
-            args, copies = [op.args[0] for op in subsymbols], [op.output for op in subsymbols]
-            name = trace.namer.numbered("weight_cache")
-            ops.insert(
-                position, Op.call(CachedCasts(requests, lifetime), args, copies, name=name, subsymbols=subsymbols)
-            )
-            casts.clear()
-
+    after_write = 0
     for op in trace.ops:
         chain = _views_of_weight(op, producers, weights)
         if chain is None or op.output.name in storages.mutated | handed_out:
             ops.append(op.renamed(renames))
             if Storages.INPUTS in storages.groups(op.mutates):
-                look_up()
-                position = len(ops)
+                after_write = len(ops)
             continue
         weight, dtype = (chain[0] if chain else op).args[0], op.output.meta.dtype
+        casts = lookups[0 if weight.name in context.untouched else after_write]
         if (weight.name, dtype) not in casts:
             copy = (
                 Value(trace.namer.like(f"{weight.name}_{op.output.dtype.shortname()}"), weight.meta.to(dtype))
@@ -65,11 +55,19 @@ def cache_weight_casts(pair: Pair, context: Context) -> Pair:
             views = {low[name].name: low[base].name for name, base in view.views.items()}
             ops.append(view.renamed(low).from_bsym(output=output, views=views))
         renames[op.output.name] = low[op.args[0].name]
-    look_up()
     if not renames:
         return pair
+    for earlier, position in enumerate(sorted(lookups)):
+        name = trace.namer.numbered("weight_cache")
+        ops.insert(position + earlier, _look_up(list(lookups[position].values()), name, context))
     results = map_leaves(lambda x: renames.get(x.name, x), trace.results)
     return Pair(without_dead_code(trace.derive("Weight cache", ops, results)), pair.backward)
+
+
+def _look_up(casts: list[Op], name: str, context: Context) -> Op:
+    requests = [Request(context.weights[op.args[0].name], op.output.meta.dtype) for op in casts]
+    weights, copies = [op.args[0] for op in casts], [op.output for op in casts]
+    return Op.call(CachedCasts(requests, context.lifetime), weights, copies, name=name, subsymbols=casts)
 
 
 def _is_whole_view(op: Op) -> bool:

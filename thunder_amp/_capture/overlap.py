@@ -1,0 +1,60 @@
+"""A write into one input may change any other, for all that a pass knows. A guard rules that out where it pays."""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from thunder_amp._capture.python.guards import Guards
+from thunder_amp._capture.tensors.fakes import Input
+from thunder_amp._ir import Storages, Trace, flat
+from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.storage import address_of
+
+
+def lie_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether it is sure that a write into one of `written` changes none of `others`."""
+    ends = {}
+    for tensor in written:
+        storage, start = tensor.untyped_storage(), address_of(tensor)
+        if not storage.resizable():  # it may be a part of some larger block of memory
+            return False
+        ends[start] = start + storage.nbytes()
+    # These are whole allocations, so a storage that overlaps one begins inside it: after an odd number of the bounds.
+    bounds = sorted([*ends, *ends.values()])
+    places = map(bisect.bisect, itertools.repeat(bounds), map(address_of, others))
+    return set(places).isdisjoint(range(1, len(bounds), 2))
+
+
+def guard_untouched(
+    forward: Trace, inputs: Sequence[Input], weights: Mapping[str, str], guards: Guards
+) -> frozenset[str]:
+    """The inputs that are read after a write into others, and that a guard now shows not to change by it.
+
+    Only weights that autocast casts are considered, and tensors of integers or bools, of which masks are made.
+    """
+    ops = list(flat(forward.ops))
+    storages, by_name = Storages(forward.derive("", ops)), {x.value.name: x for x in inputs}
+    written: dict[str, Input] = {}
+    read: dict[str, Input] = {}
+    for op in ops:
+        for name in by_name.keys() & map(storages.base, op.reads) if written else ():
+            dtype = by_name[name].value.meta.dtype
+            if (op.is_wanted_cast and name in weights) or not (dtype.is_floating_point or dtype.is_complex):
+                read[name] = by_name[name]
+        written.update({name: by_name[name] for name in map(storages.base, op.mutates) if name in by_name})
+    others = {name: x for name, x in by_name.items() if name in read and name not in written}
+    sides = [*written.values()], [*others.values()]
+    if not others or any(type(x.real) not in (Tensor, torch.nn.Parameter) for side in sides for x in side):
+        return frozenset()
+    with no_function_modes():
+        if not all(x.value.meta.strided for side in sides for x in side):
+            return frozenset()
+        if not lie_apart(*([x.real for x in side] for side in sides)):
+            return frozenset()
+    lists = ", ".join(f"[{', '.join(guards.adopt(x.real, x.path).variable for x in side)}]" for side in sides)
+    text = "a tensor that the function writes into may now share memory with one that it reads"
+    guards.require(f"{guards.constant(lie_apart)}({lists})", text)
+    return frozenset(others)
