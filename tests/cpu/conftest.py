@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from thunder_amp._cpu import attention, batched, isa, large_batch, native, small_batch
+from thunder_amp._cpu import attention, batched, convolving, isa, large_batch, native, small_batch
 from thunder_amp._torch import onednn
 
 HEADER = Path(__file__).parent / "avx512" / "immintrin.h"
@@ -26,7 +26,7 @@ def instructions(request, monkeypatch):
     """Torch's kernels, then each build of ours. Instructions that this CPU lacks are emulated."""
     monkeypatch.setattr(isa, "HAS_OWN_KERNELS", request.param in BUILDS)
     monkeypatch.setattr(isa, "WIDENS", request.param == "widening")
-    for module in (attention, batched, large_batch, small_batch):
+    for module in (attention, batched, convolving, large_batch, small_batch):
         if request.param in BUILDS:
             other = rebuilt(module._library, BUILDS[request.param])
             assert other() is not None

@@ -9,7 +9,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients
-from thunder_amp._cpu import isa, kernels, large_batch, pixels
+from thunder_amp._cpu import convolving, isa, kernels, large_batch
 from thunder_amp._cpu.windows import Windows
 from thunder_amp._torch import onednn
 
@@ -162,18 +162,21 @@ def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_relu_that_follow():
         (2, 70, 130, (2, 1), (3, 1), (1, 1), (1, 1)),  # more padding than the filter spans
         (8, 90, 150, (1, 1), (0, 0), (2, 3), (1, 1)),
         (3, 61, 33, (3, 3), (1, 1), (1, 1), (1, 1)),  # few rows in the filters' gradient
+        (3, 32, 64, (3, 3), (1, 1), (1, 1), (1, 1)),  # the windows are read where they lie
+        (3, 150, 66, (5, 7), (2, 1), (2, 1), (1, 2)),  # and their sum is cut inside a tap
+        (5, 64, 40, (1, 1), (0, 0), (1, 1), (1, 1)),
         (1, 4, 5, (3, 2), (4, 1), (1, 1), (1, 2)),  # too small for our kernel
     ],
 )
 def test_convolutions_as_products(monkeypatch, instructions, batch, inputs, outputs, taps, padding, stride, dilation):
     """Sums of small whole numbers are exact in any order."""
     if not onednn.multiplies(torch.bfloat16):  # torch would sum the gradients that are left to it in bfloat16
-        torchs = pixels._torchs_gradient
+        torchs = convolving._torchs_gradient
 
         def in_float32(index, grad, x, weight, geometry):
             return torchs(index, grad.float(), x.float(), weight.float(), geometry).bfloat16()
 
-        monkeypatch.setattr(pixels, "_torchs_gradient", in_float32)
+        monkeypatch.setattr(convolving, "_torchs_gradient", in_float32)
 
     def whole(*shape):
         return torch.randint(-3, 4, shape).float()
@@ -185,10 +188,13 @@ def test_convolutions_as_products(monkeypatch, instructions, batch, inputs, outp
     expected = torch.conv2d(*leaves, stride, padding, dilation)
     grad, geometry = whole(*expected.shape), (padding, stride, dilation, 1)
     x, weight, bias = low(leaves[0]), *(leaf.detach().bfloat16() for leaf in leaves[1:])
-    assert torch.equal(pixels.convolution_as_product(x, weight, bias, geometry), expected.bfloat16())
-    results = pixels.convolution_backward_as_products(low(grad), x, weight, geometry, [True] * 3)
-    for result, wanted in zip(results, torch.autograd.grad(expected, leaves, grad), strict=True):
-        assert torch.equal(result, wanted.bfloat16())
+    x_grad, weight_grad = (x.bfloat16() for x in torch.autograd.grad(expected, leaves[:2], grad))
+    for filters in (weight, weight, low(weight), low(weight)):
+        assert torch.equal(convolving.convolution_as_product(x, filters, bias, geometry), expected.bfloat16())
+        assert torch.equal(convolving.image_gradient(low(grad), x, filters, geometry), x_grad)
+    for dtype in (torch.bfloat16, torch.float32) * 2:
+        result = convolving.filter_gradient(low(grad), x, weight.shape, geometry, dtype)
+        assert result.dtype is dtype and torch.equal(result, weight_grad.to(dtype))
 
 
 @pytest.mark.parametrize("inputs, outputs, threads", [(64, 64, 1), (3, 96, 1), (32, 32, 4)])
@@ -198,7 +204,10 @@ def test_a_backward_writes_out_no_windows(monkeypatch, instructions, inputs, out
     monkeypatch.setattr(Windows, "copied", lambda self: pytest.fail(f"wrote out {self.shape}"))
     x, grad = (torch.randn(4, 24, 24, channels).permute(0, 3, 1, 2).bfloat16() for channels in (inputs, outputs))
     weight, geometry = torch.randn(outputs, inputs, 3, 3).bfloat16(), ((1, 1), (1, 1), (1, 1), 1)
-    results = pixels.convolution_backward_as_products(grad, x, weight, geometry, [True, True, False])[:2]
+    results = [
+        convolving.image_gradient(grad, x, weight, geometry),
+        convolving.filter_gradient(grad, x, weight.shape, geometry, weight.dtype),
+    ]
     leaves = [leaf.float().requires_grad_() for leaf in (x, weight)]
     expected = torch.autograd.grad(torch.conv2d(*leaves, padding=1), leaves, grad.float())
     assert_same([result.float() for result in results], list(expected), ROUNDED)
@@ -206,7 +215,7 @@ def test_a_backward_writes_out_no_windows(monkeypatch, instructions, inputs, out
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, training):
+def test_large_filters_are_products(monkeypatch, training):
     monkeypatch.setattr(kernels, "has_native_products", onednn.multiplies)
     made = []
 
@@ -221,15 +230,18 @@ def test_large_filters_are_products_where_we_multiply_in_float32(monkeypatch, tr
         return seen
 
     assert_like_eager(scenario, partitioned, 2**-7)
-    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (2 if isa.WIDENS else 0)
+    assert str(thunder.last_traces(made[-1])[-1]).count("= convolution_as_product(") == (
+        2 if isa.HAS_OWN_KERNELS else 0
+    )
 
 
 def test_what_follows_a_product_is_rounded_step_by_step(instructions):
     a, b = torch.randint(-9, 10, (301, 200)).bfloat16(), torch.randint(-9, 10, (200, 75)).bfloat16()
     statistics = torch.randn(75), torch.randn(75), torch.randn(75), torch.rand(75)
-    finish = large_batch.Finish(*statistics, 1e-5, 100 * torch.randn(301, 75).bfloat16(), True)
+    finish = large_batch.Finish(*statistics, 100 * torch.randn(301, 75).bfloat16(), 1e-5, True)
     expected = F.batch_norm((a.float() @ b.float()).bfloat16(), *statistics[2:], *statistics[:2]) + finish.residual
-    result = large_batch.multiply_into(torch.empty_like(expected), a, b, finish=finish)
+    result = torch.empty_like(expected)
+    large_batch.Product(result, a, b, finish=finish).run()
     assert (result != expected.relu()).float().mean() < 0.001  # a last bit of float32 may tip a rounding
 
 

@@ -159,7 +159,8 @@ def test_a_tall_transposed_product_in_blocks():
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
-    "rows, inner, columns", [(65, 1001, 145), (1201, 70, 53), (107, 4099, 450), (200, 1, 21000), (1100, 515, 390)]
+    "rows, inner, columns",
+    [(65, 1001, 145), (1201, 70, 53), (107, 4099, 450), (200, 1, 21000), (1100, 515, 390), (37, 3001, 70)],
 )
 def test_large_products_of_factors_that_lie_either_way(instructions, rows, inner, columns, threads):
     """Sums of small whole numbers are exact in any order. NaN lies round each factor."""
@@ -176,10 +177,12 @@ def test_large_products_of_factors_that_lie_either_way(instructions, rows, inner
         assert large_batch.suits(rows, inner, columns, torch.bfloat16) == isa.HAS_OWN_KERNELS
         for a_by_columns, b_by_columns in itertools.product([False, True], repeat=2):
             a, b = factor(rows, inner, a_by_columns), factor(inner, columns, b_by_columns)
-            bias, room = factor(1, columns, False)[0], torch.full((rows + 2, columns), 7.0, dtype=torch.bfloat16)
+            dtype = torch.float32 if b_by_columns else torch.bfloat16
+            bias, room = factor(1, columns, False)[0], torch.full((rows + 2, columns), 7.0, dtype=dtype)
             expected = torch.addmm(bias.float(), a.float(), b.float()).bfloat16()
             if isa.HAS_OWN_KERNELS or rows == 65:  # torch's own loops are very slow
-                assert torch.equal(large_batch.multiply_into(room[1:-1], a, b, bias), expected)
+                large_batch.Product(room[1:-1], a, b, bias).run()
+                assert torch.equal(room[1:-1], expected.to(dtype))
                 assert (room[[0, -1]] == 7).all()
     finally:
         torch.set_num_threads(before)
@@ -191,9 +194,27 @@ def test_our_product_rounds_ties_to_even_and_keeps_special_values(instructions):
     first = first[~(first.abs() < 2**-100)]  # the bfloat16 instructions take subnormal numbers for zero
     a = torch.stack([first, first / 256], 1)
     b = torch.stack([torch.ones(64), torch.arange(-32, 32) / 16]).bfloat16()
-    result = large_batch.multiply_into(a.new_empty(len(a), 64), a, b)
+    result = large_batch.large_mm(a, b, None)
     expected = (a[:, :1].double() * b[0].double() + a[:, 1:].double() * b[1].double()).bfloat16()
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_product_like_an_earlier_one_checks_its_operands(instructions, monkeypatch):
+    def whole(*shape):
+        return torch.randint(-3, 4, shape).bfloat16()
+
+    a, b, bias = whole(201, 300), whole(300, 99), whole(99)
+    square, gapped = whole(200, 200), whole(300, 198)[:, ::2]
+    calls = [(a, b, bias), (a + 1, b - 1, -bias), (a, b, None), (torch._neg_view(a), b, None), (a, gapped, None)]
+    calls += [(a, b, whole(198)[::2]), (a, b.t().contiguous().t(), bias), (square, square, None)]
+    for left, right, summand in (*calls, *calls):
+        expected = left.float() @ right.float() + (0 if summand is None else summand)
+        assert torch.equal(large_batch.large_mm(left, right, summand), expected.bfloat16())
+    assert torch.equal(large_batch.large_mm(a.float(), b.float(), bias.float()), a.float() @ b.float() + bias)
+    if isa.HAS_OWN_KERNELS:
+        large_batch.large_mm(a, b, bias)
+        monkeypatch.setattr(large_batch.Product, "run", lambda self: pytest.fail("arranged again"))
+        assert torch.equal(large_batch.large_mm(-a, b, bias), (bias - a.float() @ b.float()).bfloat16())
 
 
 def test_large_batches_train_with_our_product(instructions):
@@ -210,5 +231,5 @@ def test_large_batches_train_with_our_product(instructions):
         return seen
 
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
-    count = str(thunder.last_backward_traces(made[-1])[-1]).count("= large_mm(")
+    count = str(thunder.last_backward_traces(made[-1])[-1]).count("= large_mm")
     assert count == (4 if isa.HAS_OWN_KERNELS else 0)

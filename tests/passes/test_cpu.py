@@ -16,8 +16,8 @@ from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
-from thunder_amp._cpu.products import arrange_weights, choose_products
-from thunder_amp._cpu.small_batch import cast_in_products, widen_in_products
+from thunder_amp._cpu.products import arrange_weights, choose_products, widen_in_products
+from thunder_amp._cpu.small_batch import cast_in_products
 
 IMAGES = torch.ones(4, 64, 32, 32)
 
@@ -70,12 +70,19 @@ def test_images_are_channels_last_inside_and_eagers_outside():
     assert after.forward.results[0][0].meta.contiguous
 
 
-@pytest.mark.parametrize("widens, products", [(False, 1), (True, 2)])
-def test_which_convolutions_become_products(monkeypatch, widens, products):
-    monkeypatch.setattr(isa, "WIDENS", widens)
-    model = frozen(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3, groups=2))
+def test_which_convolutions_become_products():
+    model = frozen(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3, groups=2), nn.Conv2d(64, 8, 3))
     _, after = before_and_after(multiply_pixels, model, IMAGES, on_both=True)
-    assert names(after.forward).count("convolution_as_product") == products
+    convolutions = [name for name in names(after.forward) if name.startswith("convolution")]
+    assert convolutions == ["convolution_as_product"] * 2 + ["convolution"] * 2
+
+
+def test_large_products_store_their_gradients_in_float32():
+    layer, x = nn.Linear(256, 256, bias=False), torch.ones(128, 256).bfloat16()
+    _, after = before_and_after(widen_in_products, layer, x, on_both=True)
+    assert names(after.backward) == ["large_mm_to_float32"]
+    before, after = before_and_after(widen_in_products, nn.Conv2d(64, 64, 1, bias=False), IMAGES, on_both=True)
+    assert any(op.is_cast for op in before.backward.ops) and not any(op.is_cast for op in after.backward.ops)
 
 
 def test_a_batch_norm_in_training_is_split_into_its_statistics_and_pointwise_ops():
@@ -108,10 +115,9 @@ def test_the_layout_of_a_weight_suits_its_kernel(monkeypatch, widens, rows, layo
     assert layouts(after) == [layout]
 
 
-@pytest.mark.parametrize("widens, layout", [(False, "packed"), (True, "channels-last")])
-def test_the_layout_of_filters_suits_their_kernel(monkeypatch, widens, layout):
-    monkeypatch.setattr(isa, "WIDENS", widens)
-    _, after = before_and_after(arrange_filters, frozen(nn.Conv2d(64, 64, 3, bias=False)), IMAGES)
+@pytest.mark.parametrize("groups, layout", [(2, "packed"), (1, "channels-last")])
+def test_the_layout_of_filters_suits_their_kernel(groups, layout):
+    _, after = before_and_after(arrange_filters, frozen(nn.Conv2d(64, 64, 3, groups=groups, bias=False)), IMAGES)
     assert layouts(after)[0].startswith(layout)
 
 

@@ -1,6 +1,7 @@
 """Lends memory for large tensors, and sizes its slab by what the last steps asked for."""
 
 import enum
+import functools
 import itertools
 import math
 import os
@@ -221,11 +222,12 @@ def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, use: Use | None = None) -> Tensor:
-    count = math.prod(shape)
-    if count * dtype.itemsize < LEAST_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    return POOL.flat(count, dtype, use).as_strided_(shape, strides)
+    return empty_strided(shape, _contiguous_strides(tuple(shape)), dtype, use)
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,8 +10,8 @@ from thunder_amp._cpu.filters import arrange_filters
 from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
 from thunder_amp._cpu.native import with_quick_rounding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
-from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long
-from thunder_amp._cpu.small_batch import cast_in_products, widen_in_products
+from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long, widen_in_products
+from thunder_amp._cpu.small_batch import cast_in_products
 from thunder_amp._transforms import BackendPasses, on_each
 
 __all__ = ["LEAST_WORK", "PASSES", "has_native_products", "with_quick_rounding"]
@@ -20,9 +20,9 @@ PASSES = BackendPasses(
     before_cache=[
         on_each(draw_masks),
         on_each(add_embedding_rows),
-        on_each(widen_in_products),
         use_channels_last,
         on_each(multiply_pixels),
+        on_each(widen_in_products),
         drop_unread_results,
         normalize_in_products,
         on_each(split_batch_norms),

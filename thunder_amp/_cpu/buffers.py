@@ -12,7 +12,7 @@ from thunder_amp import _buffers
 from thunder_amp._buffers import Use
 from thunder_amp._cache import CachedCasts, Pooled
 from thunder_amp._cpu.kernels import widened_addmm, widened_bmm, widened_mm
-from thunder_amp._cpu.large_batch import large_addmm, large_mm
+from thunder_amp._cpu.large_batch import large_mm
 from thunder_amp._cpu.small_batch import CachedLinear
 from thunder_amp._ir import Op, Storages, Trace, Value, leaves
 from thunder_amp._torch.dispatch import OpOverload
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 _WRITERS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
 _WRITERS |= {aten.gelu.default, aten.index_select.default, aten._softmax.default, aten._log_softmax.default}
 # Nothing else holds what these return.
-_PRODUCTS: tuple[Any, ...] = (aten.mm.default, aten.addmm.default, aten.bmm.default, large_mm, large_addmm)
+_PRODUCTS: tuple[Any, ...] = (aten.mm.default, aten.addmm.default, aten.bmm.default, large_mm)
 _PRODUCTS += (widened_mm, widened_addmm, widened_bmm)
 
 

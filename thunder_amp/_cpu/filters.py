@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_native_convolution
-from thunder_amp._cpu.pixels import convolution_and_norm, convolution_as_product
+from thunder_amp._cpu.convolving import convolution_and_norm, convolution_as_product
 from thunder_amp._ir import Flow, Op, Value
 from thunder_amp._torch import onednn
 from thunder_amp._transforms import Context, Pair

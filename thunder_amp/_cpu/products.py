@@ -1,7 +1,7 @@
 """Chooses a kernel, and a layout for the cached weight, for each low-precision matrix product on the CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from thunder_amp._cache import CachedCasts, Layout
 from thunder_amp._cpu import isa, kernels, large_batch, small_batch
 from thunder_amp._cpu.batched import is_batch_of_small_products, small_bmm
-from thunder_amp._cpu.pixels import convolution_as_product
-from thunder_amp._ir import Flow, Op, Trace, Value, replaced, without_dead_code
+from thunder_amp._cpu.convolving import convolution_as_product, filter_gradient
+from thunder_amp._ir import Flow, Op, Storages, Trace, Value, replaced, without_dead_code
 from thunder_amp._transforms import Context, Pair, is_linear
 
 aten = torch.ops.aten
@@ -63,22 +63,60 @@ def _is_tall_and_transposed(op: Op) -> bool:
     return left.strides[0] == 1 and left.example_shape[0] > 4 * kernels.TALL_BLOCK
 
 
-def _kernel_for(op: Op) -> Callable[..., torch.Tensor] | None:
+def _kernel_for(op: Op) -> tuple[Callable[..., torch.Tensor], Sequence[Any]] | None:
+    """With its arguments."""
     if is_slow_product(op):
-        return _WIDENED[op.target]
+        return _WIDENED[op.target], op.args
     if _is_large_batch(op):
-        return large_batch.large_mm if op.target is aten.mm.default else large_batch.large_addmm
+        return large_batch.large_mm, (*op.args[-2:], op.args[0] if op.target is aten.addmm.default else None)
     if _is_tall_and_transposed(op):
-        return kernels.tall_mm
-    return small_bmm if is_batch_of_small_products(op) else None
+        return kernels.tall_mm, op.args
+    return (small_bmm, op.args) if is_batch_of_small_products(op) else None
 
 
 def choose_products(trace: Trace, context: Context) -> Trace:
     """Needs a fused trace. Leaves each unfused product for which torch's kernel is slow to a faster one."""
-    changed = {
-        op: [Op.call(kernel, op.args, op.output, site=op.site)] for op in trace.ops if (kernel := _kernel_for(op))
-    }
+    changed = {op: [Op.call(*call, op.output, site=op.site)] for op in trace.ops if (call := _kernel_for(op))}
     return trace.derive("Choice of CPU kernels", replaced(trace, changed)) if changed else trace
+
+
+def _widening(op: Op, wide: Value, flow: Flow) -> tuple[Callable[..., torch.Tensor], Sequence[Any]] | None:
+    """The kernel that gives a product's result in float32, with its arguments."""
+    if op.target is filter_gradient:
+        return filter_gradient, (*op.args[:-1], torch.float32)
+    if op.target is not aten.mm.default:
+        return None
+    view = flow.maker(op.args[0])
+    if view is not None and view.target is aten.t.default and small_batch.suits(view.args[0], wide):
+        return small_batch.widened_weight_gradient, (view.args[0], op.args[1])
+    return (large_batch.large_mm_to_float32, op.args) if _is_large_batch(op) and not is_slow_product(op) else None
+
+
+def widen_in_products(trace: Trace, context: Context) -> Trace:
+    """Needs convolutions as products. One of ours whose result is only cast to float32, as a weight's gradient is,
+    then stores that itself."""
+    flow, storages = Flow(trace), Storages(trace)
+    changed: dict[Op, list[Op]] = {}
+    for op in trace.ops:
+        if op.target not in (aten.mm.default, filter_gradient) or not storages.mutated.isdisjoint(op.writes):
+            continue
+        reader = flow.only_reader(op.output)
+        view = reader if reader is not None and reader.target is aten.as_strided.default else None
+        cast = flow.only_reader(view.output) if view else reader
+        if cast is None or not cast.is_cast or cast.output.meta != cast.args[0].meta.to(torch.float32):
+            continue
+        wide = Value(trace.namer.numbered(), op.output.meta.to(torch.float32)) if view else cast.output
+        if (call := _widening(op, wide, flow)) is not None:
+            changed |= {
+                op: [Op.call(*call, wide, site=op.site, subsymbols=[op, *filter(None, [view]), cast])],
+                cast: [],
+            }
+            if view:
+                views = {cast.output.name: wide.name}
+                changed[view] = [view.from_bsym(args=(wide, *view.args[1:]), output=cast.output, views=views)]
+    if not changed:
+        return trace
+    return without_dead_code(trace.derive("Casts of gradients in their products", replaced(trace, changed)))
 
 
 def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from thunder_amp import _buffers
 from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, large_batch, native
-from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced, without_dead_code
+from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced
 from thunder_amp._torch import onednn
 from thunder_amp._torch.modes import in_dual_level
 from thunder_amp._torch.plain import are_plain, likeness_test
@@ -61,7 +61,7 @@ def _linear(x: Tensor, weight: Tensor | None, copy: Tensor | None, bias: Tensor 
 
 def _is_large(x: Tensor, copy: Tensor) -> bool:
     rows, inputs = x.shape
-    return large_batch.suits(rows, inputs, copy.shape[0], x.dtype)
+    return rows >= large_batch.LEAST_ROWS and large_batch.suits(rows, inputs, copy.shape[0], x.dtype)
 
 
 @needs_library
@@ -69,7 +69,7 @@ def _is_large(x: Tensor, copy: Tensor) -> bool:
 def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ copy.T + bias`, for any number of rows and on any CPU."""
     out = None if _is_large(x, copy) else _linear(x, None, copy, bias)
-    return large_batch.large_addmm(bias, x, copy.t()) if out is None else out
+    return large_batch.large_mm(x, copy.t(), bias) if out is None else out
 
 
 class CachedLinear:
@@ -134,24 +134,6 @@ def suits(batch: Value, weight: Value) -> bool:
     is_small = meta.example_shape[0] <= _MOST_ROWS and weight.meta.numel >= _LEAST_ELEMENTS
     is_plain = meta.device.type == "cpu" and meta.dtype is torch.bfloat16 and meta.contiguous and weight.meta.contiguous
     return is_small and is_plain and isa.HAS_OWN_KERNELS
-
-
-def widen_in_products(trace: Trace, context: Context) -> Trace:
-    """Needs a simplified trace. Leaves no cast to float32 of a product that sums over a small batch."""
-    flow, storages = Flow(trace), Storages(trace)
-    changed: dict[Op, list[Op]] = {}
-    for op in trace.ops:
-        if op.target is not aten.mm.default or (cast := flow.only_reader(op.output)) is None or not cast.is_cast:
-            continue
-        view = flow.maker(op.args[0])
-        if view is None or view.target is not aten.t.default or cast.output.meta.dtype is not torch.float32:
-            continue
-        if suits(view.args[0], cast.output) and storages.mutated.isdisjoint(op.writes):
-            gradient = Op.call(widened_weight_gradient, (view.args[0], op.args[1]), cast.output, site=op.site)
-            changed |= {op: [gradient.from_bsym(subsymbols=[op, cast])], cast: []}
-    if not changed:
-        return trace
-    return without_dead_code(trace.derive("Casts of gradients in their products", replaced(trace, changed)))
 
 
 def cast_in_products(pair: Pair, context: Context) -> Pair:

@@ -22,10 +22,6 @@ class Axis(NamedTuple):
         positions = (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
         return cls(size, positions, taps, padding, stride, dilation)
 
-    def backward(self) -> "Axis":
-        """From the result to the image, for the mirrored filter. The stride must be 1."""
-        return Axis.of(self.positions, self.taps, self.dilation * (self.taps - 1) - self.padding, 1, self.dilation)
-
 
 class Windows(NamedTuple):
     """It has a row for each position of the filter, and a column for each of its taps and each channel."""
