@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients
+from thunder_amp._torch.storage import address_of
 from thunder_amp._transforms.loss import _blocks
 
 CLASSES = 1100
@@ -145,6 +146,32 @@ def test_returned_logits_may_be_written_and_may_have_a_gradient_of_their_own():
         return gradients([loss, logits.float().mean()], *model.parameters())
 
     assert_like_eager(scenario, partitioned, 2 * ONE_ROUNDING)
+
+
+@pytest.mark.parametrize("jit", [partitioned, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
+def test_returned_logits_outlive_later_calls_and_writes_that_autograd_does_not_see(jit):
+    def scenario(jit):
+        model, losses = Model(flat(), returns_logits=True), []
+        compiled = jit(model)
+        for call in range(6):  # large enough, and often enough, for the logits to lie in a kept buffer
+            with torch.autocast("cpu"):
+                loss, logits = compiled(*batch(40))
+            if call % 2:
+                logits.data.zero_()
+            losses.append(loss)
+            del logits
+        return [gradients(loss, *model.parameters()) for loss in losses]
+
+    assert_like_eager(scenario, jit, ONE_ROUNDING)
+
+
+@pytest.mark.slow
+def test_returned_logits_are_held_once():
+    saved, model = [], thunder_amp.jit(Model(flat(), returns_logits=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x), torch.autocast("cpu"):
+        loss, logits = model(*batch())
+    loss.backward()
+    assert {address_of(x) for x in saved if x.numel() == logits.numel()} == {address_of(logits)}
 
 
 def test_log_probabilities_with_another_reader_are_left_alone():

@@ -1,5 +1,7 @@
 """The verifier notices each kind of fault, and the passes that have no tests elsewhere, on traces written by hand."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -102,6 +104,19 @@ def test_the_narrow_source_of_a_cast_is_saved(build):
     backward = trace_of(build, [wide, grad], (build.pointwise(aten.mul.Tensor, grad, wide),))
     forward, backward = checked(recompute_cheap_values)(Pair(forward, backward), CONTEXT)
     assert [value.name for value in forward.results[1]] == [narrow.name] and backward.ops[0].is_cast
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_beside_slow_products_the_rest_of_a_saved_views_base_is_used_too(build, is_slow):
+    x, grad = build.value([4, 4], torch.float32), build.value([4], torch.float32)
+    both = build.call(aten.mm.default, (x, x), build.like(x.meta))
+    first, second = (build.view(aten.select.int, (both, 0, i), build.like(grad.meta)) for i in range(2))
+    sine = build.pointwise(aten.sin.default, second)
+    forward = trace_of(build, [x], ((build.pointwise(aten.add.Tensor, first, sine),), (first, sine)))
+    result = build.pointwise(aten.mul.Tensor, build.pointwise(aten.mul.Tensor, grad, first), sine)
+    pair = Pair(forward, trace_of(build, [first, sine, grad], (result,)))
+    forward, _ = checked(recompute_cheap_values)(pair, dataclasses.replace(CONTEXT, is_slow=lambda op: is_slow))
+    assert {value.name for value in forward.results[1]} == ({both.name} if is_slow else {first.name, sine.name})
 
 
 def test_a_value_is_deleted_after_its_last_use(build):

@@ -6,6 +6,7 @@ A piece of it is used again only when the storage that lay in it has died, so no
 from .budget import BUDGET
 from .pages import discard_pages, in_huge_pages
 from .pool import LEAST_BYTES, POOL, Reservation, Use, call_for, empty, empty_like, empty_strided
+from .spares import copy_on_write
 
 __all__ = [
     "BUDGET",
@@ -19,4 +20,5 @@ __all__ = [
     "discard_pages",
     "in_huge_pages",
     "call_for",
+    "copy_on_write",
 ]

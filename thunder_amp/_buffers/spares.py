@@ -3,14 +3,24 @@
 import sys
 from dataclasses import dataclass
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
-from thunder_amp._torch.storage import holders_of
+from thunder_amp._torch.storage import holders_of, lazy_clone
 
 from .budget import BUDGET
 
 # A storage that has not been used again within this many calls is let go.
 _PATIENCE = 4
+
+
+def copy_on_write(result: Tensor) -> Tensor:
+    """A copy that shares the memory of a call's result until either is written to."""
+    try:
+        copy = lazy_clone(result)
+    except RuntimeError:  # the memory is not torch's own
+        return result.clone()
+    copy.untyped_storage().source = result.untyped_storage()  # type: ignore[attr-defined]  # or it would seem free
+    return copy
 
 
 @dataclass

@@ -49,17 +49,24 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
     def is_cheap(op: Op) -> bool:
         return op.is_view or (fusible(op) is not None and _is_cheap(op, freely))
 
+    def widens(op: Op) -> bool:
+        """Saving the narrow source of such a cast is better than saving its result."""
+        if not (op.is_cast and op.args[0].meta.nbytes < op.output.meta.nbytes and leads_to_saved(op.output)):
+            return False
+        return storages.group(op.args[0].name) not in storages.mutated | callers
+
+    if freely:  # a saved view keeps all of its base alive, as attention's queries keep the keys and the values
+        views = [*(op.args[0].name for op in forward.ops if is_cheap(op) and widens(op)), *available]
+        available |= {storages.base(name) for name in views if storages.group(name) not in callers}
+
     replayable: list[Op] = []
     for op in forward.ops:
         if not is_cheap(op):
             continue
         if storages.groups(op.writes) & kept_anyway and not saved_names.isdisjoint(op.writes):
             continue
-        # Saving the narrow source of a cast is better than saving its result.
-        widens = op.is_cast and op.args[0].meta.nbytes < op.output.meta.nbytes and leads_to_saved(op.output)
-        widens = widens and storages.group(op.args[0].name) not in storages.mutated | callers
         has_inputs = all(name in available or is_worth_saving(values.get(name), op) for name in op.reads)
-        if (has_inputs or widens) and storages.mutated.isdisjoint(storages.groups(op.writes)):
+        if (has_inputs or widens(op)) and storages.mutated.isdisjoint(storages.groups(op.writes)):
             replayable.append(op)
             available.update(op.writes)
     return rejoined("Recomputation in the backward", Pair(forward, backward), forward.ops, [*replayable, *ops])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from thunder_amp import _buffers
 from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, product, replaced
 from thunder_amp._transforms.loss import _blocks, _rows, _softmax
 from thunder_amp._transforms.loss._match import CHOICES, Layer, Loss, LossBackward, Matcher
@@ -59,6 +60,9 @@ class _Writers:
         ):
             return True
         return any(self._is_mutated(x) for op in (*loss.path, loss.softmax) for x in op.tensors)
+
+    def is_returned(self, value: Value) -> bool:
+        return self._storages.group(value.name) in self._returned
 
     def is_callers(self, value: Value) -> bool:
         return self._storages.group(value.name) in (Storages.INPUTS, *self._returned)
@@ -153,7 +157,10 @@ class _Rewriter:
         logits = self._logits
         if self._memory.is_callers(loss.logits):
             # Eager does not save the logits, so the caller is free to write into them.
-            logits = self._build.call(aten.clone.default, (logits,), self._build.like(logits.meta))
+            # On CUDA, `record_stream` would ignore a tensor that has a lazy copy.
+            is_lazy = self._device.type == "cpu" and self._memory.is_returned(loss.logits)
+            copy = _buffers.copy_on_write if is_lazy else aten.clone.default
+            logits = self._build.call(copy, (logits,), self._build.like(logits.meta))
         build.view(
             aten.reshape.default, (_softmax.gradient(build, logits, columns, rows, rounding), list(old.meta.shape)), old
         )
