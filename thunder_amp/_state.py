@@ -12,6 +12,7 @@ from thunder_amp._torch.autograd import (
     set_grad_mode,
     top_saved_tensor_hooks,
 )
+from thunder_amp._torch.cuda import current_device
 from thunder_amp._torch.dispatch import (
     DispatchKey,
     count_function_modes,
@@ -172,7 +173,7 @@ def _function_modes() -> Hashable:
 
 def _cuda_modes() -> Hashable:
     # Before CUDA is initialized, its device is the first.
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    device = current_device() if torch.cuda.is_initialized() else 0
     return device, _efficient(), _cudnn(), *sdp_priority(), is_cudnn_enabled(), is_cudnn_deterministic()
 
 

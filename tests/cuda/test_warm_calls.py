@@ -1,5 +1,7 @@
 """The quick ways of a call that has run before, and the calls that must leave them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import thunder
 import torch
@@ -107,6 +109,15 @@ def test_another_current_device_takes_inductors_own_way(monkeypatch, usual_calls
         device[0] = current
         assert_same(fn(x), x.sin() * 17)
         assert len(usual_calls) == count
+
+
+@needs_triton
+def test_a_new_thread_gets_its_cuda_context_from_inductors_own_way(usual_calls):
+    fn, x, scale = warm("inductor")
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(2):
+            thread.submit(fn, x, scale).result()
+            assert len(usual_calls) == 2
 
 
 @needs_triton

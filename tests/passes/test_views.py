@@ -1,5 +1,7 @@
 """Views that are made together or past the dispatcher, and forwards that run without autograd's tracking."""
 
+from contextlib import nullcontext
+
 import pytest
 import thunder
 import torch
@@ -116,6 +118,16 @@ def test_each_write_into_an_input_is_counted(requires_grad, untracked_runs):
 
     assert_like_eager(scenario, partitioned)
     assert len(untracked_runs) == (0 if requires_grad else 3)
+
+
+def test_writes_are_counted_when_a_mode_turns_the_tracking_on_again():
+    fn, x, cache = partitioned(decode), torch.randn(5, 12), torch.zeros(2, 2, 8, 2)
+    for calls, mode in enumerate([nullcontext(), nullcontext(), Noting(), Noting(), nullcontext()], 1):
+        with mode:
+            fn(x, cache)
+        assert cache._version == 2 * calls
+    first_write = next(op for op in merged(fn) if op.args[0].name == "t_cache")
+    assert first_write.target(cache)[0]._base is cache
 
 
 def test_a_write_is_counted_though_a_later_op_raises(untracked_runs):

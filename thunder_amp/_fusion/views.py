@@ -9,7 +9,7 @@ from torch import Tensor
 from thunder_amp._fusion.body import Body
 from thunder_amp._fusion.fusible import FUSIBLE
 from thunder_amp._ir import Number, Op, Site, Storages, Trace
-from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.dispatch import DispatchKey, OpOverload, is_key_excluded
 from thunder_amp._torch.plain import are_plain, likeness_test
 from thunder_amp._torch.storage import reinterpret, shares_memory
 from thunder_amp._transforms import Context
@@ -39,8 +39,10 @@ class Views:
         # `reshape` copies a source that lacks the layout that was traced.
         if is_ordinary and all(shares_memory(view, source) for view in views):
             start = source.storage_offset()
+            # Where tracking is off, no view has a base. The test of likeness notices when it is on again.
+            with_base = reinterpret if is_key_excluded(DispatchKey.ADInplaceOrView) else _tracked_view
             recipes = [
-                (_tracked_view if tracked else reinterpret, tuple(x.shape), x.stride(), int(x.storage_offset() - start))
+                (with_base if tracked else reinterpret, tuple(x.shape), x.stride(), int(x.storage_offset() - start))
                 for x, tracked in zip(views, self._tracked, strict=True)
             ]
             self._known = likeness_test([source]), recipes

@@ -25,6 +25,7 @@ __all__ = [
     "excluding_keys",
     "has_kernel",
     "is_any_autocast_enabled",
+    "is_key_excluded",
     "is_key_included",
     "keys_of",
     "no_autocast",
@@ -46,6 +47,7 @@ no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
 excluding_keys = torch._C._ExcludeDispatchKeyGuard
 keys_of = torch._C._dispatch_keys
+is_key_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 all_operator_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

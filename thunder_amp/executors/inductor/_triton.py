@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,14 @@ from thunder_amp._torch.storage import address_of
 _ALIGNMENT = 16  # bytes. The kernels are compiled for it, and Inductor's wrapper copies an input that lacks it.
 
 
+class _Thread(threading.local):
+    # A new thread has no current CUDA context. Inductor's wrapper gives it one; a launcher may take that for granted.
+    has_context = False
+
+
+_thread = _Thread()
+
+
 class TritonKernel:
     def __init__(self, generated: Any, inputs: Sequence[Any], device: torch.device) -> None:
         """`generated` is what Inductor made of a graph with these fake inputs."""
@@ -24,6 +33,7 @@ class TritonKernel:
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         results: Sequence[torch.Tensor] = self._boxed(list(args))
+        _thread.has_context = True
         return results
 
     def shortcut(self, usual: Kernel, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Kernel:
@@ -58,13 +68,18 @@ class TritonKernel:
             f"def bind({', '.join(['usual', *editor.kernels, *sizes])}):",
             f"  def launch({arguments}):",
             *(f"    {line}" for line in addresses),
-            f"    if {misaligned} or current_device() != {self._device} or is_profiling():",
+            f"    if {misaligned} or current_device() != {self._device} or not thread.has_context or is_profiling():",
             f"      return usual({arguments})",
             *(f"    {line}" for line in ast.unparse(edited).splitlines()),
             "  return launch",
         ]
-        namespace = {**self._names, "address_of": address_of, "current_device": current_device}
-        namespace["is_profiling"] = inductor.is_profiling
+        namespace = {
+            **self._names,
+            "address_of": address_of,
+            "current_device": current_device,
+            "is_profiling": inductor.is_profiling,
+            "thread": _thread,
+        }
         exec(compile("\n".join(lines), "<direct launches>", "exec"), namespace)
         return namespace["bind"], list(editor.kernels)
 

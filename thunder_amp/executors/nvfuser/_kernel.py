@@ -19,6 +19,8 @@ from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
 _MOST_REMEMBERED = 1024
 
+Launch = Callable[..., Sequence[Tensor]]
+
 
 class Kernel:
     """Called with tensors laid out as `inputs` are. nvFuser may need several launches for it."""
@@ -71,11 +73,11 @@ class Kernel:
             self._conforming.add(_sizes_of(args))
         return results
 
-    def direct(self, examples: Sequence[Tensor], sizes: Sequence[int]) -> Callable[..., Sequence[Tensor]] | None:
+    def shortcut(self, usual: Launch, examples: Sequence[Tensor], sizes: Sequence[int]) -> Launch:
         """Straight to nvFuser's C++, if a call has shown that its results need no work. The device is the inputs'."""
         first = [*examples, *sizes]
         if _sizes_of(first) not in self._conforming or not self._positions:
-            return None
+            return usual
         cache, positions, views, scalars = self.fusion.fec, self._positions, self._views(first), self._sizes(first)
         messages = self._messages[::-1]
 

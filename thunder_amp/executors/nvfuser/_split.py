@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from thunder_amp._compiling import compiling
 from thunder_amp._ir import leaves
 from thunder_amp._state import plain_tensors
 from thunder_amp._torch.storage import is_out_of_memory
-from thunder_amp.executors.nvfuser._kernel import Kernel
+from thunder_amp.executors.nvfuser._kernel import Kernel, Launch
 
 
 class Splittable:
@@ -21,7 +21,7 @@ class Splittable:
 
     def __init__(self, graph: GraphModule, inputs: Sequence[Any]) -> None:
         self._graph = graph
-        self._run: Callable[..., Sequence[Tensor]] = Kernel(graph, inputs)
+        self._run: Launch = Kernel(graph, inputs)
 
     def __call__(self, *args: Any) -> Sequence[Tensor]:
         try:
@@ -33,8 +33,8 @@ class Splittable:
             self._run = _Halves(self._graph)
         return self._run(*args)
 
-    def shortcut(self, usual: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-        return (self._run.direct(tensors, sizes) if isinstance(self._run, Kernel) else None) or usual
+    def shortcut(self, usual: Launch, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Launch:
+        return self._run.shortcut(usual, tensors, sizes) if isinstance(self._run, Kernel) else usual
 
 
 class _Halves:
