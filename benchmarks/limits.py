@@ -1,7 +1,7 @@
 """The least time that a step could take on this machine: its products at full speed, or its weights read once."""
 
 import timeit
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +31,23 @@ def machine_limits(dtypes: Iterable[torch.dtype]) -> Limits:
     return Limits(max(map(_flops, dtypes)), long.nbytes / min(timeit.repeat(long.sum, number=1, repeat=20)))
 
 
-def least_seconds(step: Step, limits: Limits) -> float:
+def best_of(measured: Sequence[Limits]) -> Limits:
+    return Limits(max(x.flops for x in measured), max(x.bytes_per_second for x in measured))
+
+
+class Work(NamedTuple):
+    flops: int
+    bytes_read: int
+
+    def least_seconds(self, limits: Limits) -> float:
+        return max(self.flops / limits.flops, self.bytes_read / limits.bytes_per_second)
+
+
+def work_of(step: Step) -> Work:
     """`step` must be eager's. Its flash attention is not counted."""
     calls: list[Any] = []
     with step.model.register_forward_hook(lambda *_: calls.append(None)), FlopCounterMode(display=False) as counter:
         step()
     weight_bytes = 2 * sum(weight.numel() for weight in step.model.parameters())
     read = weight_bytes * len(calls) if weight_bytes > CACHE_BYTES else 0
-    return max(counter.get_total_flops() / limits.flops, read / limits.bytes_per_second)
+    return Work(counter.get_total_flops(), read)

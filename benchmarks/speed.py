@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import thunder
 import torch
-from limits import least_seconds, machine_limits
+from limits import best_of, machine_limits, work_of
 from torch._inductor import config as inductor_config
 from workloads import WORKLOADS, Compiler, Step
 
@@ -146,21 +146,26 @@ def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("error", thunder_amp.FallbackWarning)
     contenders = [*dict.fromkeys(["eager", *arguments.peers]), OURS]
-    limits = machine_limits([torch.float32, torch.bfloat16] if HAS_BFLOAT16 else [torch.float32])
+    results, work, faults, measured_limits = {}, {}, {}, []
+    for name in arguments.workloads or WORKLOADS:
+        timings = measure(name, contenders, arguments.seconds)
+        results[name] = {contender: statistics.median(t.seconds) for contender, t in timings.items()}
+        work[name], faults[name] = work_of(timings["eager"].step), statistics.median(timings[OURS].faults)
+        del timings
+        # Again and again, since one measurement may fall into a slow moment.
+        measured_limits.append(machine_limits([torch.float32, torch.bfloat16] if HAS_BFLOAT16 else [torch.float32]))
+        print(f"{name}: {speed_ups(results[name])[OURS]:.2f}, at {measured_limits[-1]}", file=sys.stderr)
+    limits = best_of(measured_limits)
     print(
         f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads, {limits}; ms per step\n"
     )
     columns = [*contenders, "Speed-up", "Of the limit", "Page faults"]
     print(f"| Workload | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    results = {}
-    for name in arguments.workloads or WORKLOADS:
-        timings = measure(name, contenders, arguments.seconds)
-        times = results[name] = {contender: statistics.median(t.seconds) for contender, t in timings.items()}
+    for name, times in results.items():
         cells = [f"{times[contender] * 1e3:.4g}" if contender in times else "" for contender in contenders]
-        share = least_seconds(timings["eager"].step, limits) / times[OURS]
-        cells += [f"{speed_ups(times)[OURS]:.2f}", f"{share:.0%}", f"{statistics.median(timings[OURS].faults):.0f}"]
-        print(f"| {WORKLOADS[name].description} | {' | '.join(cells)} |", flush=True)
-        del timings
+        share = work[name].least_seconds(limits) / times[OURS]
+        cells += [f"{speed_ups(times)[OURS]:.2f}", f"{share:.0%}", f"{faults[name]:.0f}"]
+        print(f"| {WORKLOADS[name].description} | {' | '.join(cells)} |")
     if arguments.chart:
         draw(results, arguments.chart)
 
