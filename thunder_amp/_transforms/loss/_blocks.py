@@ -3,6 +3,7 @@
 Each loop's body is a trace of its own, finished like any other. The backward works its block's logits out again.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._ir import Builder, Named, Names, Number, Op, Trace, Value
-from thunder_amp._transforms.loss import _softmax
+from thunder_amp._transforms.loss import _rows, _softmax
 from thunder_amp._transforms.loss._match import Consumer, Layer
 from thunder_amp._transforms.passes import Context
 
@@ -57,12 +58,11 @@ class _Loop:
 
 
 class StatisticsLoop(_Loop):
+    """Each result has a column for each block."""
+
     def __call__(self, *args: Any) -> list[Tensor]:
-        highest, exponentials, *sums = (
-            torch.stack(parts) for parts in zip(*(x for *_, x in self._run(args)), strict=True)
-        )
-        top = highest.amax(0)
-        return [top, (exponentials * (highest - top).exp()).sum(0), *(parts.sum(0) for parts in sums)]
+        by_block = [statistics for _, _, statistics in self._run(args)]
+        return [torch.cat(columns, 1) for columns in zip(*by_block, strict=True)]
 
 
 @dataclass(eq=False)
@@ -109,7 +109,10 @@ def _multiplies_into_float32(factor: Tensor) -> bool:
     """Whether cuBLAS can add the product of two such matrices to a float32 one, which spares two passes over that."""
     if torch.version.hip or factor.itemsize != 2 or torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
-    return torch.cuda.get_device_capability(factor.device) >= (8, 0)
+    return _capability(factor.device) >= (8, 0)
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def _like(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -152,10 +155,8 @@ class _LoopBody:
         sizes = [Number(symbol, (symbol,)) for symbol in sorted(symbols)]
         inputs: list[Named] = [*self._inner, self.width, *sizes]
         body = Trace("block", inputs, self.build.ops, tuple(results), self._names, "Fusion of the loss")
-        return kind(context.compile(body, context), self._dims, self._classes, self._width, **more), [
-            *self._outer,
-            *sizes,
-        ]
+        loop = kind(context.compile(body, context), self._dims, self._classes, self._width, **more)
+        return loop, [*self._outer, *sizes]
 
 
 def statistics(
@@ -165,9 +166,10 @@ def statistics(
     body = _LoopBody(layer, build.names, width)
     parts = _softmax.statistics(body.build, body.logits, body.take(columns, 0), body.take(target), with_sum)
     loop, args = body.loop(StatisticsLoop, parts, context)
-    outputs = [build.like(part.meta) for part in parts]
+    count = math.ceil(loop.classes / width)
+    outputs = [build.value((part.meta.shape[0], count), part.meta.dtype) for part in parts]
     build.call(loop, args, outputs, name=build.names.numbered("blocked_softmax"))
-    return outputs
+    return _rows.merged_blocks(build, *outputs)
 
 
 def gradients(
@@ -181,7 +183,7 @@ def gradients(
 ) -> dict[Op, list[Op]]:
     """Writes a loop that gives what the consumers of the logits' gradient gave. Returns what becomes of those ops."""
     body = _LoopBody(layer, build.names, width)
-    inner_rows = _softmax.RowGradients(*map(body.take, rows))
+    inner_rows = _softmax.RowGradients(*(body.take(x) for x in rows if x is not None))
     gradient = _softmax.gradient(body.build, body.logits, body.take(columns, 0), inner_rows, rounding)
     parts, dims = zip(*(_consume(body, consumer, gradient) for consumer in layer.consumers), strict=True)
     outputs = []

@@ -8,7 +8,7 @@ import torch
 
 from thunder_amp import _buffers
 from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, product, replaced
-from thunder_amp._transforms.loss import _blocks, _rows, _softmax
+from thunder_amp._transforms.loss import _blocks, _calls, _rows, _softmax
 from thunder_amp._transforms.loss._match import CHOICES, Layer, Loss, LossBackward, Matcher
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
@@ -82,7 +82,10 @@ class _Rewriter:
         self._width = (_blocks.block_width(layer) or 0) if layer else 0
         self._replacements: dict[Op, list[Op]] = {}
         self._rows = self._chosen_rows()
-        self._target = self._column(_rows.target_columns, loss.nll.args[1], self._classes, self._rows, self._count)
+        self._nll = _rows.Nll(*loss.nll.args[1:])
+        columns = _rows.target_columns(build, self._nll.target, self._classes)
+        self._target = self._spread(build, columns, _softmax.DROPPED)
+        self._as_one_class = _rows.as_one_class(build, self._nll, self._classes)
         self._logits = build.reshape(loss.logits, (self._count, self._classes))
 
     def _builder(self, op: Op) -> Builder:
@@ -91,13 +94,25 @@ class _Rewriter:
         self._replacements[op] = build.ops
         return build
 
-    def _column(self, target: Any, *args: Any) -> Value:
-        column: Value = self._build.call(target, args, self._build.value((self._count, 1), torch.int32))
-        return column
+    def _spread(self, build: Builder, column: Value, fill: int) -> Value:
+        """From the rows of the loss to the rows of the logits."""
+        if self._rows is None:
+            return column
+        output = build.value((self._count, 1), column.meta.dtype)
+        build.call(_calls.spread, (column, self._rows, self._count, fill), output)
+        return output
+
+    def _chosen(self, build: Builder, column: Value) -> Value:
+        """From the rows of the logits to the rows of the loss."""
+        if self._rows is None:
+            return column
+        output = build.value((self._rows.meta.shape[0], 1), column.meta.dtype)
+        build.call(aten.index_select.default, (column, 0, self._rows), output)
+        return output
 
     def _columns(self, build: Builder) -> Value:
         columns: Value = build.call(
-            _rows.class_numbers, (self._classes, self._device), build.value([self._classes], torch.int32)
+            _calls.class_numbers, (self._classes, self._device), build.value([self._classes], torch.int32)
         )
         return columns
 
@@ -112,11 +127,11 @@ class _Rewriter:
             elif op.output.meta.shape != op.args[0].meta.shape:
                 steps.append(["reshape", [*op.output.meta.shape[:-1], 1]])
         arguments = list(loss.logits.meta.shape[:-1]), steps, self._device
-        rows: Value = build.call(_rows.chosen_rows, arguments, build.value(loss.nll.args[1].meta.shape, torch.int64))
+        rows: Value = build.call(_calls.chosen_rows, arguments, build.value(loss.nll.args[1].meta.shape, torch.int64))
         return rows
 
     def run(self) -> dict[Op, list[Op]]:
-        loss, build, classes = self._loss, self._build, self._classes
+        loss, build = self._loss, self._build
         self._replacements[loss.nll] = build.ops
         arguments = self._columns(build), self._target, bool(loss.sums)
         if self._layer is None:
@@ -125,23 +140,24 @@ class _Rewriter:
             highest, exponentials, picked, *total = _blocks.statistics(
                 build, self._layer, self._width, *arguments, self._context
             )
-        log_probabilities, *of_nll = loss.nll.args
-        dtype = loss.softmax.output.meta.dtype
-        outputs = build.like(highest.meta), build.value((log_probabilities.meta.shape[0], 1), dtype)
-        log_sum, picked = build.call(
-            _rows.picked_log_probabilities, (highest, exponentials, picked, self._rows, dtype), outputs
-        )
+        log_sum = build.pointwise(aten.log.default, exponentials)
+        picked = _softmax.log_probabilities(build, picked, highest, log_sum)
+        rounded = build.cast(build.cast(picked, loss.softmax.output.meta.dtype), loss.nll.args[0].meta.dtype)
         build.call(
-            _rows.nll_of_picked, (build.cast(picked, log_probabilities.meta.dtype), *of_nll, classes), loss.nll.output
+            _calls.nll_of_picked, (self._chosen(build, rounded), self._as_one_class, *self._nll), loss.nll.output
         )
         for op in loss.sums:
-            like = list(op.output.meta.shape), op.output.meta.dtype
-            self._builder(op).call(
-                _rows.summed_log_probabilities, (highest, log_sum, *total, self._rows, classes, *like), op.output
-            )
+            self._rewrite_sum(op, total[0], highest, log_sum)
         if loss.backward is not None:
             self._rewrite_backward(loss.backward, highest, log_sum)
         return self._replacements
+
+    def _rewrite_sum(self, op: Op, total: Value, highest: Value, log_sum: Value) -> None:
+        """`op` sums each row's log-probabilities, and `total` is the sum of its logits."""
+        build, old = self._builder(op), op.output
+        for_all = (build.pointwise(aten.mul.Tensor, x, self._classes) for x in (highest, log_sum))
+        summed = build.cast(_softmax.log_probabilities(build, total, *for_all), old.meta.dtype)
+        build.view(aten.reshape.default, (self._chosen(build, summed), list(old.meta.shape)), old)
 
     def _rewrite_backward(self, backward: LossBackward, highest: Value, log_sum: Value) -> None:
         loss, old = self._loss, backward.last.output
@@ -167,23 +183,25 @@ class _Rewriter:
 
     def _row_gradients(self, build: Builder, backward: LossBackward) -> list[Value]:
         """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""
-        grad, log_probabilities, *of_nll = backward.nll.args
-        shape = log_probabilities.meta.shape[0], 1
-        at_target = build.call(
-            _rows.nll_gradient_of_picked, (grad, *of_nll, self._classes), build.value(shape, grad.meta.dtype)
-        )
+        grad, _, *of_nll, total_weight = backward.nll.args
+        at_target = _rows.gradient_at_target(build, grad, _rows.Nll(*of_nll), total_weight)
+        shape = at_target.meta.shape
         elsewhere = None
         for op, rows, roundings in backward.steps:
             dtype = op.output.meta.dtype
             if op.is_cast:
-                at_target, elsewhere = build.cast(at_target, dtype), elsewhere and build.cast(elsewhere, dtype)
+                at_target = build.cast(at_target, dtype)
+                elsewhere = None if elsewhere is None else build.cast(elsewhere, dtype)
             elif rows is not None:
-                added = build.call(_rows.first_column, (rows,), build.value(shape, rows.meta.dtype))
+                added = build.call(_calls.first_column, (rows,), build.value(shape, rows.meta.dtype))
                 added = functools.reduce(build.cast, roundings, added)
                 at_target = build.pointwise(aten.add.Tensor, at_target, added, dtype=dtype)
                 elsewhere = (
                     added if elsewhere is None else build.pointwise(aten.add.Tensor, elsewhere, added, dtype=dtype)
                 )
-        outputs = [build.value((self._count, 1), torch.float32) for _ in range(3)]
-        build.call(_rows.row_gradients, (at_target, elsewhere, self._classes, self._rows, self._count), outputs)
-        return outputs
+        at_target = self._spread(build, build.cast(at_target, torch.float32), 0)
+        if elsewhere is None:
+            return [at_target]
+        elsewhere = self._spread(build, build.cast(elsewhere, torch.float32), 0)
+        of_others = build.pointwise(aten.mul.Tensor, elsewhere, self._classes - 1)
+        return [at_target, elsewhere, build.pointwise(aten.add.Tensor, at_target, of_others)]

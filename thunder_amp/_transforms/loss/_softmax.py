@@ -19,8 +19,8 @@ class RowGradients(NamedTuple):
     highest: Value
     log_sum: Value
     at_target: Value  # the gradient of the target's log-probability
-    elsewhere: Value  # that of each other class
-    total: Value
+    elsewhere: Value | None = None  # that of each other class, unless it is zero
+    total: Value | None = None  # the sum for all classes, if they have one
 
 
 class RoundingDtypes(NamedTuple):
@@ -49,9 +49,13 @@ def gradient(build: Builder, logits: Value, columns: Value, rows: RowGradients, 
     """What the backward of `log_softmax` gives, rounded as there."""
     exact = log_probabilities(build, build.cast(logits, torch.float32), rows.highest, rows.log_sum)
     rounded = build.cast(build.cast(exact, rounding.log_probabilities), torch.float32)
-    share = build.pointwise(aten.mul.Tensor, build.pointwise(aten.exp.default, rounded), rows.total)
-    is_target = build.pointwise(aten.eq.Tensor, columns, rows.target, dtype=torch.bool)
-    incoming = build.pointwise(aten.where.self, is_target, rows.at_target, rows.elsewhere)
+    total = rows.at_target if rows.total is None else rows.total
+    share = build.pointwise(aten.mul.Tensor, build.pointwise(aten.exp.default, rounded), total)
+    is_other = build.pointwise(aten.ne.Tensor, columns, rows.target, dtype=torch.bool)
+    if rows.elsewhere is None:
+        incoming = build.pointwise(aten.masked_fill.Scalar, rows.at_target, is_other, 0.0, dtype=torch.float32)
+    else:
+        incoming = build.pointwise(aten.where.self, is_other, rows.elsewhere, rows.at_target)
     result = build.pointwise(aten.sub.Tensor, incoming, share)
     if rounding.drops_rows:  # their gradient is zero even if their logits are not finite
         is_dropped = build.pointwise(aten.eq.Scalar, rows.target, DROPPED, dtype=torch.bool)
