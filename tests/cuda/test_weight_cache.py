@@ -13,6 +13,7 @@ from tests.cache.support import assert_same
 from tests.cuda import standin
 from tests.cuda.standin import values
 from thunder_amp._cache import CachedCasts, Request, cache_info, casting, clear_cache, watch
+from thunder_amp._torch.dispatch import has_kernel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stand-in runtime")
 needs_standin = pytest.mark.skipif(not standin.is_active(), reason="counts the stand-in's launches")
@@ -110,6 +111,26 @@ def test_a_write_is_seen_past_the_mark_of_somebody_elses_lazy_clone(monkeypatch)
     cached(weight), cached(weight)
     with values.computed(False) if standin.is_active() else contextlib.nullcontext():
         torch._foreach_mul_([weight.data], 2.0)
+    assert not watch.is_marked(weight)
+
+
+def test_an_op_is_intercepted_only_while_a_weight_has_a_mark(monkeypatch):
+    monkeypatch.setattr(watch, "marked_on_cuda", weakref.WeakSet())
+    cached, (weight,) = warm((8, 8))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], lr=0.5, foreach=True)
+
+    def is_intercepted():
+        return has_kernel("aten::_foreach_add_.List", "BackendSelect")
+
+    for _ in range(5):  # as with gradient accumulation
+        cached(weight), optimizer.step()
+        assert is_intercepted()
+    for _ in range(5):
+        optimizer.step()
+    assert not is_intercepted()
+    cached(weight), cached(weight)
+    with values.computed(False) if standin.is_active() else contextlib.nullcontext():
+        torch._foreach_add_([weight.data], [weight.grad])
     assert not watch.is_marked(weight)
 
 

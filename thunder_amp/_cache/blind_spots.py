@@ -15,12 +15,9 @@ from thunder_amp._torch.dispatch import (
     DispatchKey,
     DispatchKeySet,
     OpOverload,
-    all_operator_names,
-    has_kernel,
     no_dispatch_modes,
     no_function_modes,
 )
-from thunder_amp._torch.overloads import schema_of
 
 from . import watch
 
@@ -40,7 +37,7 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
         if storage is not None and not watch.is_marked(source):
             on_write(storage)
 
-    _intercept(torch.ops.aten._lazy_clone.default, before_lazy_clone)
+    intercept(torch.ops.aten._lazy_clone.default, before_lazy_clone)
 
     resize = UntypedStorage.resize_
 
@@ -54,44 +51,22 @@ def guard_storages(on_write: Callable[[UntypedStorage], bool]) -> None:
 
     UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
     if _resizing_breaks_marked_storage():
-        _intercept(torch.ops.aten.resize_as_.default, functools.partial(_unmark_arguments, [0]))
+        intercept(torch.ops.aten.resize_as_.default, functools.partial(unmark_arguments, [0]))
         # Half of torch's kernels call the operator `resize_`, so only the method can be wrapped at no cost to them.
         Tensor.resize_ = _unmarking(Tensor.resize_)  # type: ignore[method-assign]
 
 
-@functools.cache
-def guard_cuda_ops() -> None:
-    """Clear the mark for the CUDA ops that do not.
-
-    The foreach and fused optimizer kernels write through read-only pointers. `record_stream` does nothing
-    for a marked storage, because the caching allocator takes it for somebody else's memory.
-    """
-    prefixes = ("aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_", "aten::record_stream")
-    for qualified in all_operator_names():
-        if qualified.startswith(prefixes) and has_kernel(qualified, "CUDA"):
-            name, _, overload = qualified.removeprefix("aten::").partition(".")
-            op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            written = [i for i, arg in enumerate(schema_of(op).arguments) if arg.is_write and not arg.kwarg_only]
-            if written:
-                _intercept(op, functools.partial(_unmark_on_cuda, written))
-
-
-def _unmark_on_cuda(positions: list[int], *args: Any) -> None:
-    if watch.marked_on_cuda:
-        _unmark_arguments(positions, *args)
-
-
-def _intercept(op: OpOverload, before: Callable[..., None]) -> None:
+def intercept(op: OpOverload, before: Callable[..., None], library: torch.library.Library = _library) -> None:
     # Every call passes BackendSelect, under inference mode too, and only factories have a kernel there.
     @torch.compiler.disable
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         before(*args)
         return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
 
-    _library.impl(op, kernel, "BackendSelect", with_keyset=True)
+    library.impl(op, kernel, "BackendSelect", with_keyset=True)
 
 
-def _unmark_arguments(positions: list[int], *args: Any) -> None:
+def unmark_arguments(positions: list[int], *args: Any) -> None:
     for position in positions:
         tensors = (args[position],) if isinstance(args[position], Tensor) else args[position]
         if _may_hold_a_mark(tensors):

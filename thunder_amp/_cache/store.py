@@ -13,6 +13,7 @@ from thunder_amp._torch.storage import holders_of
 
 from . import blind_spots, contents, mapped, optimizers, region, streams, threads, watch
 from .casting import cast_together, ordinary_tensors
+from .cuda_writes import cuda_writes
 from .lock import DeferringLock
 from .recall import Recall
 from .records import Copy, Form, Record, Shortcuts, WeightEntry, WeightView, geometry_of
@@ -169,7 +170,6 @@ class Store:
         else:  # of a dead storage whose callback is still queued
             self._expire_all(record)
         if storage.device.type == "cuda":
-            blind_spots.guard_cuda_ops()
             self.holds_cuda = True
         # The reference is to the storage, because torch.utils.swap_tensors refuses weakly referenced tensors.
         record = self._records[key] = Record(weakref.ref(storage, partial(self._on_storage_death, key)))
@@ -187,6 +187,8 @@ class Store:
 
     def _watch(self, record: Record, storage: UntypedStorage, weight: Tensor) -> str | None:
         """Expire what a write has outdated, and mark the storage again. Returns why that is impossible."""
+        if weight.is_cuda:
+            cuda_writes(self.lock).expect_mark()
         if record.marked and watch.rely_on_mark(weight):
             return None
         if record.foreign:

@@ -18,15 +18,24 @@ _WAITS = frozenset({"sleep", "input", "acquire", "wait", "recv", "accept"})
 
 
 def others_may_write() -> bool:
+    """A thread that compiles or is in a compiled call does not."""
+    return _any_other_is_busy(_BYSTANDERS)
+
+
+def others_may_call_torch() -> bool:
+    return _any_other_is_busy(())
+
+
+def _any_other_is_busy(bystanders: tuple[str, ...]) -> bool:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return any(map(_may_write, frames.values()))
+    return any(_is_busy(frame, bystanders) for frame in frames.values())
 
 
-def _may_write(innermost: FrameType) -> bool:
-    """A thread that waits, runs code that knows nothing of torch, compiles or is in a compiled call does not."""
+def _is_busy(innermost: FrameType, bystanders: tuple[str, ...]) -> bool:
+    """A thread is not if it waits, runs code that knows nothing of torch, or is in one of the modules `bystanders`."""
     stack = [frame for frame, _ in traceback.walk_stack(innermost)]
-    if any(frame.f_globals.get("__name__", "").startswith(_BYSTANDERS) for frame in stack):
+    if any(frame.f_globals.get("__name__", "").startswith(bystanders) for frame in stack):
         return False
     if any(frame.f_code is threading.Thread.start.__code__ for frame in stack):
         return True  # nothing is known yet of the thread that it starts
