@@ -74,7 +74,7 @@ def test_thunders_accessors():
         dtype_under_autocast(fn)
     assert (thunder.cache_misses(fn), thunder.cache_hits(fn)) == (1, 2)
     assert casts(thunder.last_backward_traces(fn)[-1].bound_symbols)
-    assert ".shape == (2, 3)" in str(thunder.last_prologue_traces(fn)[-1])
+    assert ".shape != (2, 3)" in str(thunder.last_prologue_traces(fn)[-1])
     assert thunder.last_interpreter_log(fn) and thunder.compile_data(fn).fn is affine
 
 

@@ -21,6 +21,15 @@ def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():
     assert max(map(len, str(thunder.last_prologue_traces(model)[-1]).splitlines())) <= 2 * WIDTH
 
 
+def test_a_prologue_has_no_addresses_and_no_double_negations():
+    model = unfused(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)))
+    model(torch.randn(2, 4))
+    prologue = str(thunder.last_prologue_traces(model)[-1])
+    assert not re.search(r"_[0-9a-f]{8}|not \(?not ", prologue)
+    for text in ("if kwargs:", " is not Linear:", "LayerNorm.forward is not LayerNorm_forward:", "x == 1e-05"):
+        assert text in prologue
+
+
 def test_a_quoted_source_line_names_the_users_file_in_full_and_a_librarys_from_its_package():
     layer = nn.Linear(4, 4)
     users, librarys = unfused(lambda x: x.sin()), unfused(layer)

@@ -7,28 +7,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from thunder.core.trace import TraceCtx, TraceProvenance
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from thunder_amp._capture import Capture, Check, guard_lines
 from thunder_amp._errors import InputsError
-from thunder_amp._ir import Number, wrapped
+from thunder_amp._ir import Number
 from thunder_amp._jit.changes import GONE, count_held, describe_change
+from thunder_amp._jit.listing import Listing
 from thunder_amp._jit.options import Options
 from thunder_amp._jit.pipeline import Pipeline
 from thunder_amp._jit.program import Program
-
-
-class _Code(TraceCtx):
-    """Generated Python where Thunder expects a prologue or an epilogue trace."""
-
-    def __init__(self, made_by: str, signature: str, lines: Sequence[str]) -> None:
-        super().__init__()
-        self.set_provenance(TraceProvenance(made_by))
-        self._text = "\n".join([str(self._provenance), f"def {signature}:", *(f"  {line}" for line in lines)])
-
-    def python(self, **_: Any) -> str:
-        return "\n".join(map(wrapped, self._text.split("\n")))
 
 
 def _harmless_errors(capture: Capture, pipeline: Pipeline) -> tuple[type[Exception], ...]:
@@ -61,8 +49,11 @@ class Entry:
         self.weights, self.interpreter_log = capture.weights, capture.interpreter_log
         guards = guard_lines(capture.guards)
         inputs = "".join(f"{code}, " for code in capture.input_code)
-        self.prologue = _Code("Capture of the guards", "prologue(fn, args, kwargs)", [*guards, f"return ({inputs})"])
-        self.epilogue = _Code("Capture of the side effects", "epilogue(out, late)", capture.epilogue)
+        prologue = [*guards, f"return ({inputs})"]
+        self.prologue = Listing("Capture of the guards", "prologue(fn, args, kwargs)", prologue, capture.constants)
+        self.epilogue = Listing(
+            "Capture of the side effects", "epilogue(out, late)", capture.epilogue, capture.constants
+        )
         pipeline = Pipeline(capture, options, self.prologue, self.epilogue)
         self.program = program = Program(capture, pipeline, options.background)
         if program.has_backward:
