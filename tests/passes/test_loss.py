@@ -49,6 +49,10 @@ def flat(**options):
     return lambda logits, labels: F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), **options)
 
 
+def smoothed(log_probabilities, labels):
+    return F.nll_loss(log_probabilities, labels) - log_probabilities.sum(-1).mean() / CLASSES
+
+
 WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 LOSSES = {
     "mean": flat(),
@@ -64,6 +68,7 @@ LOSSES = {
     "shifted after the cast": lambda z, y: F.cross_entropy(z.float()[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
     "last position": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
     "in two calls": lambda z, y: F.nll_loss(z.float().log_softmax(-1).flatten(0, 1), y.flatten()),
+    "smoothed after a rounded log_softmax": lambda z, y: smoothed(z.flatten(0, 1).log_softmax(-1).float(), y.flatten()),
     "classes in the middle": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "classes in the middle, none": lambda z, y: F.cross_entropy(z[:, :-1].permute(0, 2, 1), y[:, 1:], reduction="none"),
 }

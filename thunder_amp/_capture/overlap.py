@@ -2,10 +2,11 @@
 
 import bisect
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.tensors.fakes import Input
@@ -26,6 +27,21 @@ def lie_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     bounds = sorted([*ends, *ends.values()])
     places = map(bisect.bisect, itertools.repeat(bounds), map(address_of, others))
     return set(places).isdisjoint(range(1, len(bounds), 2))
+
+
+class StillApart:
+    """`lie_apart` for one guard. Storages that lay apart stay so, since one that moves gets new memory."""
+
+    def __init__(self) -> None:
+        self._storages: list[weakref.ref[UntypedStorage]] = []
+
+    def __call__(self, written: list[Tensor], others: list[Tensor]) -> bool:
+        storages = [*map(Tensor.untyped_storage, written + others)]
+        if storages == [known() for known in self._storages]:
+            return True
+        if is_apart := lie_apart(written, others):
+            self._storages = [*map(weakref.ref, storages)]
+        return is_apart
 
 
 def guard_untouched(
@@ -56,5 +72,5 @@ def guard_untouched(
             return frozenset()
     lists = ", ".join(f"[{', '.join(guards.adopt(x.real, x.path).variable for x in side)}]" for side in sides)
     text = "a tensor that the function writes into may now share memory with one that it reads"
-    guards.require(f"{guards.constant(lie_apart)}({lists})", text)
+    guards.require(f"{guards.constant(StillApart())}({lists})", text)
     return frozenset(others)
