@@ -15,20 +15,23 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_amp._capture.python.frames import Frame
+from thunder_amp._capture.python.torch_api import validate
 from thunder_amp._ir import Op, Site, flat
 from thunder_amp._torch.overloads import is_random
 from thunder_amp._torch.pytree import tree_leaves
 
-_CHECKS: dict[str, type[Exception]] = {
-    "_linalg_check_errors": torch.linalg.LinAlgError,
-    "_assert_async": RuntimeError,
-    "multinomial": RuntimeError,
-    "_validate": ValueError,
+aten = torch.ops.aten
+
+_CHECKS: dict[Any, type[Exception]] = {
+    aten._linalg_check_errors: torch.linalg.LinAlgError,
+    aten._assert_async: RuntimeError,
+    aten.multinomial: RuntimeError,
+    validate: ValueError,
 }
-_LOOK_UPS: dict[str, type[Exception]] = {
-    **dict.fromkeys(("index", "index_put", "index_put_", "index_select", "embedding", "take"), IndexError),
-    **dict.fromkeys(("gather", "scatter", "scatter_"), RuntimeError),
-    "nll_loss_forward": IndexError,
+_LOOK_UPS: dict[Any, type[Exception]] = {
+    **dict.fromkeys((aten.index, aten.index_put, aten.index_put_, aten.index_select, aten.take), IndexError),
+    **dict.fromkeys((aten.embedding, aten.nll_loss_forward), IndexError),
+    **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_), RuntimeError),
 }
 
 
@@ -54,12 +57,12 @@ class Risks:
 
     def note(self, ops: Sequence[Op], site: Site, frames: Sequence[Frame]) -> None:
         for op in ops:
-            name = getattr(getattr(op.target, "overloadpacket", op.target), "__name__", "")
-            if error := _CHECKS.get(name) or _LOOK_UPS.get(name):
+            function = getattr(op.target, "overloadpacket", op.target)
+            if error := _CHECKS.get(function) or _LOOK_UPS.get(function):
                 for frame in frames:
                     may_catch = getattr(frame.code, "co_exceptiontable", True)  # Python 3.10 has none
                     if may_catch and frame.line:
-                        line = _Line(frame.code.co_filename, frame.line, error, name in _LOOK_UPS)
+                        line = _Line(frame.code.co_filename, frame.line, error, function in _LOOK_UPS)
                         self._found.setdefault(line, _Risk(site, frame.globals)).ops.append(op)
 
     def _caught(self) -> Iterator[tuple[_Line, _Risk, type]]:

@@ -15,12 +15,13 @@ from thunder_amp._jit import jit
 from thunder_amp._policy import Policy
 
 _MOST_TRIES = 16
+_CAST = str(torch.ops.aten._to_copy.default)
 
 
 def _candidates(incident: Incident, roots: list[str]) -> Iterator[str]:
     """Keys that may cover `incident`, the smallest first."""
     path = incident.site.module or ""
-    if incident.neighbour and incident.phase == "backward" and "_to_copy" in incident.operator:
+    if incident.neighbour and incident.phase == "backward" and incident.operator == _CAST:
         yield incident.neighbour  # a gradient is cast to the dtype of that module's output
     if path and not (path in roots and incident.neighbour):
         yield path

@@ -16,6 +16,7 @@ import torch
 from thunder_amp._capture import traced_as
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.frames import CALL_OVERRIDE
+from thunder_amp._torch.modules import PLAIN_CALL, REPLICATE
 from thunder_amp._torch.tracing import TracingContext
 
 _set_class = vars(object)["__class__"].__set__
@@ -72,13 +73,6 @@ class CompiledModule:
     def __eq__(self, other: object) -> bool:
         return self._twin_original == original_of(other)
 
-    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = super()._call_impl  # type: ignore[misc]
-        return _outside_dynamo(call, args, kwargs) if torch.compiler.is_dynamo_compiling() else call(*args, **kwargs)
-
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        raise UnsupportedError("DataParallel cannot replicate a compiled module. Use DistributedDataParallel.")
-
 
 class _Forward(property):
     """A method that the shared `__dict__` cannot hide, and that assignments to it do not reach."""
@@ -111,6 +105,15 @@ def _follow_original(twin: CompiledModule) -> None:
         _set_class(twin, _twin_class(type(twin).__bases__[0], kind))
 
 
+def _plain_call(twin: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+    call = getattr(super(CompiledModule, twin), PLAIN_CALL)
+    return _outside_dynamo(call, args, kwargs) if torch.compiler.is_dynamo_compiling() else call(*args, **kwargs)
+
+
+def _replicate(twin: CompiledModule) -> NoReturn:
+    raise UnsupportedError("DataParallel cannot replicate a compiled module. Use DistributedDataParallel.")
+
+
 def _generate(like: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(like)
     def generate(twin: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,10 +138,13 @@ def _derive(base: type, kind: Any) -> type:
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
+        "forward": _Forward(kind.forward),
+        PLAIN_CALL: _plain_call,
+        REPLICATE: _replicate,
     }
     if isinstance(getattr(kind, "generate", None), types.FunctionType):
         namespace["generate"] = _generate(kind.generate)
-    return type(kind)(kind.__name__, (base, kind), {**namespace, "forward": _Forward(kind.forward)})
+    return type(kind)(kind.__name__, (base, kind), namespace)
 
 
 def make_twin(base: Any, module: Any, forward: Callable[..., Any]) -> torch.nn.Module:

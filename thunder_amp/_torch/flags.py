@@ -66,6 +66,11 @@ _FLAGS = (
 )
 
 
+def is_setter(fn: Callable[..., Any]) -> bool:
+    """Whether it is one of the C functions that set a flag, grad mode or the like."""
+    return getattr(fn, "__name__", "").startswith("_set_")
+
+
 def read_flags() -> Flags:
     return tuple(flag.read() for flag in _FLAGS)
 

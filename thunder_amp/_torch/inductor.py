@@ -92,6 +92,12 @@ def generated_ops() -> set[str]:
     return {str(op) for op in ops if isinstance(op, OpOverload)}
 
 
+def define_ops_for(code: str) -> None:
+    """Its generated `code` may call operators that exist only once its lowerings are imported, which is slow."""
+    if "torch.ops.inductor" in code or "torch.ops.prims" in code:
+        importlib.import_module("torch._inductor.lowering")
+
+
 def fused_multiply_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
     from torch._inductor.inductor_prims import fma
 

@@ -25,9 +25,12 @@ children_of = operator.attrgetter(CHILDREN)
 own_parameters = operator.attrgetter("_parameters")
 own_buffers = operator.attrgetter("_buffers")
 
+# Methods that a subclass may override: `plain_call`, and the one that copies a module for `DataParallel`.
+PLAIN_CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
 # `Module.__call__`, and what that runs unless the module is compiled in place: the hooks and the forward.
 outer_call, plain_call = torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl
-plain_call_of = operator.attrgetter("_call_impl")
+plain_call_of = operator.attrgetter(PLAIN_CALL)
 compiled_call_of = operator.attrgetter("_compiled_call_impl")  # what `module.compile()` has set, or None
 wrapped_by_dynamo = operator.attrgetter("_orig_mod")  # the module inside what `torch.compile` returns
 

@@ -42,6 +42,11 @@ def out_of_place(operator: OpOverload) -> Any:
     return None if packet is None else _overload_with(_parameters(operator), packet)
 
 
+def is_attention(target: Any) -> bool:
+    """Whether it is one of the kernels of `scaled_dot_product_attention`, or the backward of one."""
+    return isinstance(target, OpOverload) and target.name().startswith("aten::_scaled_dot_product")
+
+
 def is_random(target: Any) -> bool:
     """Whether it is an operator that may draw random numbers."""
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())

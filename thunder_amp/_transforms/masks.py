@@ -7,14 +7,14 @@ from torch import Tensor
 
 from thunder_amp._ir import Op, Storages, Value, map_leaves, without_dead_code
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._torch.overloads import is_random, schema_of
+from thunder_amp._torch.overloads import is_attention, is_random, schema_of
 from thunder_amp._transforms.passes import Context, Pair
 
 _MASKS = ("attn_mask", "attn_bias")
 
 
 def _mask_of(op: Op) -> Value | None:
-    if not isinstance(op.target, OpOverload) or not op.target.name().startswith("aten::_scaled_dot_product"):
+    if not is_attention(op.target):
         return None
     names = [argument.name for argument in schema_of(op.target).arguments]
     arguments = {**dict(zip(names, op.args, strict=False)), **op.kwargs}

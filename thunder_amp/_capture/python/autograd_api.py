@@ -21,10 +21,10 @@ from thunder_amp._errors import UnsupportedError, refusal
 from thunder_amp._ir import leaves
 from thunder_amp._torch.autograd import HOOKS_OF_TENSOR
 from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.homes import FUNCTION_TRANSFORMS
 from thunder_amp._torch.pytree import tree_map_only
 
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
-_TRANSFORMS = ("torch._functorch", "torch.func", "torch.autograd.functional")
 
 
 class AutogradApi:
@@ -46,7 +46,7 @@ class AutogradApi:
         if fn is torch.autograd.graph.saved_tensors_hooks.__enter__:
             return refusal("Hooks for saved tensors")
         if type(fn) is types.FunctionType:
-            if within(home(fn), _TRANSFORMS) and not is_interpreted(fn):
+            if within(home(fn), FUNCTION_TRANSFORMS) and not is_interpreted(fn):
                 return functools.partial(self._transform, fn)
             if fn is torch.autograd.graph.register_multi_grad_hook:
                 return refusal("A hook on several gradients")

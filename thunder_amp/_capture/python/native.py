@@ -16,6 +16,8 @@ import re
 import types
 from typing import Any, NamedTuple
 
+from thunder_amp._torch import homes
+
 # Their code is never the user's own.
 LIBRARIES = ("torch", "thunder", "thunder_amp", "contextlib", "functools")
 _PURE_PYTHON = (
@@ -29,18 +31,13 @@ _PURE_C = (
     *("_string", "unicodedata", "_codecs", "binascii", "zlib", "_hashlib", "_blake2", "_json", "_decimal"),
     *("_statistics", "datetime", "_datetime", "_weakref", "_contextvars", "_warnings", "_random", "_wrappers"),
 )
-_TRACED_TORCH = tuple(
-    f"torch.{name}"
-    for name in (
-        *("functional", "_tensor", "_VF", "_ops", "_library", "_refs", "_prims", "_prims_common", "_decomp", "fft"),
-        *("linalg", "special", "signal", "sparse", "nested", "masked", "_lowrank", "_linalg_utils", "return_types"),
-        *("nn.functional", "nn.init", "nn.grad", "nn.parameter", "nn._reduction", "nn.attention", "overrides"),
-        *("autograd", "func", "_functorch", "_vmap_internals", "_higher_order_ops", "_subclasses", "_jit_internal"),
-        *("amp.autocast_mode", "cuda.amp.autocast_mode", "cpu.amp.autocast_mode", "backends", "torch_version"),
-        *("fx.experimental", "compiler", "_dynamo", "utils._device", "utils._python_dispatch", "cuda.nvtx"),
-        *("_C._nn", "_C._fft", "_C._linalg", "_C._special", "_C._sparse", "_C._nested", "_C._functorch"),
-        "_C._autograd",
-    )
+_TRACED_TORCH = (
+    *("torch.functional", "torch.fft", "torch.linalg", "torch.special", "torch.signal", "torch.sparse", "torch.nested"),
+    *("torch.masked", "torch.return_types", "torch.overrides", "torch.autograd", "torch.func", "torch.compiler"),
+    *("torch.nn.functional", "torch.nn.init", "torch.nn.grad", "torch.nn.parameter", "torch.nn.attention"),
+    *("torch.amp.autocast_mode", "torch.cuda.amp.autocast_mode", "torch.cpu.amp.autocast_mode"),
+    *("torch.backends", "torch.torch_version", "torch.fx.experimental", "torch.cuda.nvtx"),
+    *homes.TRACED,
 )
 # These are neither pure nor worth interpreting: what they may do is listed below, by name.
 _BY_NAME = (
@@ -49,15 +46,13 @@ _BY_NAME = (
 )
 # Python inside the packages above that holds or calls the user's code and state.
 _INTERPRETED = (
-    "torch._dynamo.external_utils",
-    "torch._functorch.functional_call",
-    "torch.distributed.algorithms._checkpoint",
+    *homes.CALLING_BACK,
     "thunder_amp._capture.python.polyfills",
     "thunder_amp._inspect.locate",  # its hooks are traced with the model
     "thunder_amp._jit.twin",
 )
 
-# Each is matched against the whole of `module:qualified name`.
+# Each is matched against the whole of `module:qualified name`. A function that torch renames is merely unknown.
 _ALSO_PURE = re.compile(
     r"""
       sys:(intern|getsizeof|is_finalizing|get\w+encoding)

@@ -20,13 +20,13 @@ from thunder_amp._capture.python.native import home, is_interpreted, within
 from thunder_amp._capture.python.reach import names_in
 from thunder_amp._capture.python.seeds import Seeds
 from thunder_amp._capture.python.settings import Settings
-from thunder_amp._capture.tensors.opaque import HIGHER_ORDER
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
 from thunder_amp._torch.dynamo import OptimizedModule, is_disabled, wrapped_function
+from thunder_amp._torch.homes import HIGHER_ORDER
 from thunder_amp._torch.modules import (
     BACKWARD_HOOKS,
     FORWARD_HOOKS,
@@ -46,7 +46,7 @@ def traced_as(obj: Any, attribute: str) -> Any:
     """None. But while it is being traced, this attribute of `obj`, which then goes by the name of `obj` itself."""
 
 
-def _validate(valid: torch.Tensor, message: str) -> None:
+def validate(valid: torch.Tensor, message: str) -> None:
     if not valid.all():
         raise ValueError(message)
 
@@ -222,7 +222,7 @@ class TorchApi:
         owners = (type(x) for frame in reversed(stack) for x in frame.localsplus[:1])
         name = next((x.__name__ for x in owners if issubclass(x, torch.distributions.Distribution)), "a distribution")
         message = f"{self._machine.site()}: a parameter or a value is outside the range that {name} allows"
-        self._recorder.emit(_validate, (self._recorder.fake(valid), message), None, name="validate", keep=True)
+        self._recorder.emit(validate, (self._recorder.fake(valid), message), None, keep=True)
         self._note_call(self._recorder.ops[-1:])
         return True
 

@@ -28,7 +28,7 @@ from thunder_amp._torch.dispatch import (
     is_key_included,
     no_autocast,
 )
-from thunder_amp._torch.flags import Flags, under_flags
+from thunder_amp._torch.flags import Flags, is_setter, under_flags
 
 CallSite = tuple[str | None, int | None, str]  # a file, a line, and the name of a call on it
 _PYTHON_KERNELS = DispatchKey.PythonDispatcher
@@ -88,7 +88,7 @@ class Calls(TorchFunctionMode):
         for kind in types:
             if not issubclass(kind, torch.Tensor):
                 raise UnsupportedError(f"{call_name(fn)} gets a {kind.__name__}, which has torch functions of its own.")
-        if not tensors_in((args, kwargs)) and call_name(fn).startswith("_set_"):  # grad mode and its like
+        if not tensors_in((args, kwargs)) and is_setter(fn):
             return fn(*args, **kwargs)
         reals = {id(self.recorder.fake(x)): x for x in tensors_in((args, kwargs))}
         args, kwargs = substitute(self.recorder.fake, args), substitute(self.recorder.fake, kwargs)

@@ -14,14 +14,13 @@ from thunder_amp._ir import Handle, Op, Site, TensorMeta
 from thunder_amp._patches import versions
 from thunder_amp._state import AutocastState, plain_tensors
 from thunder_amp._torch import pytree
+from thunder_amp._torch.homes import HIGHER_ORDER
 from thunder_amp._torch.storage import shares_memory, strided_zeros
 from thunder_amp._torch.tensors import write_count
 from thunder_amp._torch.tracing import cudnn_rnn
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, cudnn_rnn)
-# These run torch.compile on the functions that they are given.
-HIGHER_ORDER = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
 # Their kernels go by the flags of torch's backends. A trace runs with the caller's, so a call needs its own put back.
 _READ_FLAGS = {
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"),

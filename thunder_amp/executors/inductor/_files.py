@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import importlib
 import math
 import os
 import threading
@@ -32,8 +31,7 @@ class Files:
     largest_bytes: float
 
     def load(self) -> Kernel:
-        if "torch.ops.inductor" in self.code or "torch.ops.prims" in self.code:
-            importlib.import_module("torch._inductor.lowering")  # which defines some
+        inductor.define_ops_for(self.code)
         namespace: dict[str, Any] = {name: inductor.load_kernel(*module) for name, module in self.modules.items()}
         exec(compile(self.code, "<Inductor's wrapper>", "exec"), namespace)
         namespace.update(self.constants)
