@@ -1,10 +1,11 @@
-"""Views of tensors whose sizes are symbols."""
+"""Views of tensors whose sizes are symbols, or that are written into or resized."""
 
 import pytest
 import thunder
 import torch
 
-from tests.helpers import assert_same, gradients, unfused
+from tests.backends import partitioned
+from tests.helpers import assert_like_eager, assert_same, gradients, unfused
 
 
 def regroup(x, rows):
@@ -46,3 +47,35 @@ def test_a_write_in_place_keeps_a_transposed_layout(write):
     got, want = unfused(fn)(x), fn(x)
     assert_same(got, want)
     assert got[0].stride() == want[0].stride()
+
+
+RESIZINGS = {
+    "to another shape": lambda y: y.resize_(2, 8),
+    "to fewer elements": lambda y: y.resize_as_(torch.empty(3, 2)),
+    "to more": lambda y: y.resize_(5, 4)[4].zero_(),
+    "by out=": lambda y: torch.cumsum(torch.ones(3, 4), 0, out=y.resize_(0)),
+}
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+@pytest.mark.parametrize("resize", RESIZINGS.values(), ids=RESIZINGS)
+def test_a_view_keeps_its_shape_when_its_base_is_resized(resize, jit):
+    def fn(x):
+        y = x.cumsum(0)
+        transposed, row, detached = y.t(), y[1], y.detach()
+        resize(y)
+        return y.cumsum(0), transposed.t().cumsum(0), row.cumsum(0), detached.cumsum(0), (transposed + 1) * 2
+
+    def scenario(jit):
+        compiled = jit(fn)
+        return [compiled(torch.randn(4, 4)) for _ in range(2)]
+
+    assert_like_eager(scenario, jit)
+
+
+def test_resizing_a_detached_argument_leaves_the_callers_shape():
+    def scenario(jit):
+        x = torch.randn(4, 4)
+        return jit(lambda x: x.detach().resize_(2, 3).cumsum(0))(x), x
+
+    assert_like_eager(scenario)

@@ -51,6 +51,11 @@ def _layout(fake: torch.Tensor) -> list[Any]:
     return [*fake.shape, *(fake.stride() if fake.layout is torch.strided else ())]
 
 
+def _differ(layout: list[Any], earlier: list[Any]) -> bool:
+    """Both are named only now, since an op in between may have taught torch that two symbols are equal."""
+    return list(map(Number.of, layout)) != list(map(Number.of, earlier))
+
+
 class Outside(Protocol):
     """What the recorder needs to know of the call and its real tensors."""
 
@@ -163,11 +168,11 @@ class Recorder(TorchDispatchMode):
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
             self._values[id(result)] = result, named_args[0]
             return result
-        # Both are named only now, since the op may have taught torch that two symbols are equal.
-        if map_leaves(Number.of, [_layout(x) for x in written]) != map_leaves(Number.of, before):
-            self._refuse_reshaped_inputs(operator, written)
+        reshaped = [x for x, old in zip(written, before, strict=True) if _differ(_layout(x), old)]
+        self._refuse_reshaped_inputs(operator, reshaped)
         if operator.overloadpacket in _AS_VIEW:
-            target, mutates = out_of_place(operator), ()
+            target, mutates, reshaped = out_of_place(operator), (), []
+        aliases = self._aliases_of([x for x in tensors_in(result) if any(x is y for y in reshaped)])
         if kwargs.get("device") == _CURRENT_GPU and isinstance(result, torch.Tensor):
             named_kwargs["device"] = result.device  # the function may have chosen it, with `torch.cuda.device`
         output = map_leaves(self.define, result)
@@ -186,6 +191,7 @@ class Recorder(TorchDispatchMode):
             name = self.names.like(f"{operator}_autocast") if isinstance(target, UnderAutocast) else None
             effects = {"mutates": mutates, "views": views, "keep": keep}
             op = Op.call(target, named_args, output, named_kwargs, name=name, site=self.site(), **effects)
+            op = op.renamed(aliases)
         if op.outputs or op.keep or op.mutates:
             self.ops.append(op)
             self.history.note(op, (args, kwargs))
@@ -197,10 +203,19 @@ class Recorder(TorchDispatchMode):
         for source in self.fakes.inputs_under(fake):
             self._outside.require_no_offset(source)
 
-    def _refuse_reshaped_inputs(self, operator: OpOverload, written: list[torch.Tensor]) -> None:
-        for source in self.fakes.inputs.values():
-            if any(x is source.fake for x in written):
-                raise UnsupportedError(f"{operator} changes the shape of {source.path} in place.")
+    def _aliases_of(self, resized: list[torch.Tensor]) -> dict[str, Value]:
+        """What an op resizes in place of these. Their old names may be read later, and must keep their shapes."""
+        aliases = {}
+        for old in map(self.name_of, resized):
+            alias = aliases[old.name] = Value(self.names.numbered(), old.meta)
+            self.ops.append(Op.call(aten.alias.default, (old,), alias, site=self.site(), views={alias.name: old.name}))
+        return aliases
+
+    def _refuse_reshaped_inputs(self, operator: OpOverload, reshaped: list[torch.Tensor]) -> None:
+        for fake in reshaped:
+            for source in self.fakes.inputs.values():
+                if source.fake is fake:
+                    raise UnsupportedError(f"{operator} changes the shape of {source.path} in place.")
 
     def _read_new_sizes(self, op: Op) -> None:
         """Sizes that depend on tensor values, such as that of `nonzero`, are read off the result."""
