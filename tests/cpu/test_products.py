@@ -233,3 +233,11 @@ def test_large_batches_train_with_our_product(instructions):
     assert_like_eager(scenario, partitioned, ONE_ROUNDING)
     count = str(thunder.last_backward_traces(made[-1])[-1]).count("= large_mm")
     assert count == (4 if isa.HAS_OWN_KERNELS else 0)
+
+
+def test_explain_counts_a_cast_inside_a_product_as_fused(instructions):
+    model = partitioned(nn.Linear(250, 270, bias=False))
+    with torch.autocast("cpu"):
+        model(torch.randn(130, 250)).sum().backward()
+    fates = [cast.how for cast in thunder_amp.explain(model).casts if cast.phase == "backward"]
+    assert fates == ["fused" if isa.HAS_OWN_KERNELS else "alone"]

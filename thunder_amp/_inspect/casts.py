@@ -43,7 +43,8 @@ def _fate(line: Op) -> str:
     work = [op for op in line.subsymbols if not op.is_view]
     if len(work) < 2 or getattr(line.target, "unfused_because", None):
         return "alone"
-    return "fused" if line.sym.is_fusion else "batched"
+    is_batch = not line.sym.is_fusion and all(op.is_cast for op in work)
+    return "batched" if is_batch else "fused"
 
 
 class Casts:
@@ -59,8 +60,9 @@ class Casts:
         self._bases = {name: base for op in fates if op.is_view for name, base in op.views.items()}
         self._readers: dict[str, list[Op]] = defaultdict(list)
         for op in fates:
-            for name in () if op.is_view else op.reads:
-                self._readers[self._base(name)].append(op)
+            if not op.is_view:
+                for name in op.reads:
+                    self._readers[self._base(name)].append(op)
 
     def _base(self, name: str) -> str:
         while name in self._bases:
