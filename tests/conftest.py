@@ -53,3 +53,11 @@ def verified_passes():
         for home, name in ((autocast, "emit_casts"), (pipeline, "emit_casts"), (pipeline, "delete_after_last_use")):
             patch.setattr(home, name, checked(getattr(home, name)))
         yield
+
+
+@pytest.fixture
+def verified_results(monkeypatch):
+    """Each result of a kernel of ours is what its trace states."""
+    from tests.real_results import check_while_running
+
+    check_while_running(monkeypatch)

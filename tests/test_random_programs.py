@@ -19,7 +19,7 @@ from tests.helpers import EXACT, ROUNDED, assert_same, eager
 from tests.programs import Program, generate
 from tests.roundings import assert_each_element_is_near
 
-pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
+pytestmark = [pytest.mark.filterwarnings("error:.*could not compile"), pytest.mark.usefixtures("verified_results")]
 
 LONG_RUN = int(os.environ.get("THUNDER_AMP_PROGRAMS", "0"))
 SIZES = [(3,), (3, 5, 6), (4,), (4, 4), (5,), (4, 7, 2, 9)]

@@ -21,6 +21,11 @@ BUILDS = {
 rebuilt = functools.cache(lambda library, flags: native.Library(library._name, flags, library._accept))
 
 
+@pytest.fixture(autouse=True)
+def checked_kernels(verified_results):
+    """Every test here also checks what our kernels give against their traces."""
+
+
 @pytest.fixture(params=["none", *BUILDS])
 def instructions(request, monkeypatch):
     """Torch's kernels, then each build of ours. Instructions that this CPU lacks are emulated."""

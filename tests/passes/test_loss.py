@@ -16,6 +16,8 @@ from thunder_amp._transforms.loss import _blocks
 CLASSES = 1100
 ONE_ROUNDING = 2**-7
 
+pytestmark = pytest.mark.usefixtures("verified_results")
+
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):

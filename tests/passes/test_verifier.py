@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import unfused
+from tests.real_results import with_checks
 from tests.verifier import BrokenTrace, checked, verify
 from thunder_amp._fusion.batching import batch_casts
 from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
@@ -60,6 +61,23 @@ def test_a_new_op_whose_result_is_not_torchs(build, target, shape, dtype, proble
     build.call(target, (x,), build.value(shape, dtype))
     with pytest.raises(BrokenTrace, match=problem):
         checked(lambda trace, context: trace.derive("", build.ops))(trace, CONTEXT)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_view", "problem"),
+    [
+        (lambda x: x.double(), False, "torch.float64"),
+        (lambda x: x.repeat(2, 1), False, r"\[4, 3\]"),
+        (lambda x: x.t().contiguous().t(), False, "has the strides"),
+        (lambda x: x[:], False, "is not new"),
+        (lambda x: x.clone(), True, "is no view"),
+    ],
+)
+def test_a_kernel_whose_real_result_is_not_as_stated(build, kernel, is_view, problem):
+    x, y = (build.value([2, 3], torch.float32) for _ in range(2))
+    build.call(kernel, (x,), y, name="kernel", views={y.name: x.name} if is_view else {})
+    with pytest.raises(BrokenTrace, match=problem):
+        with_checks(trace_of(build, [x], (y,))).to_function()(torch.ones(2, 3))
 
 
 @pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")

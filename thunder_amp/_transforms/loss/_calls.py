@@ -16,7 +16,7 @@ def chosen_rows(shape: Sequence[int], steps: Sequence[Sequence[Any]], device: to
     rows = torch.arange(torch.Size(shape).numel(), device=device).view(*shape, 1)
     for name, *arguments in steps:
         rows = getattr(aten, name)(rows, *arguments)
-    return rows.reshape(-1)
+    return rows.reshape(-1).contiguous()
 
 
 def spread(values: Tensor, rows: Tensor, count: int, fill: int) -> Tensor:
