@@ -44,6 +44,16 @@ class StillApart:
         return is_apart
 
 
+def _is_whole(source: Input) -> bool:
+    """Whether it holds integers or bools."""
+    dtype = source.value.meta.dtype
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _is_ordinary(source: Input) -> bool:
+    return type(source.real) in (Tensor, torch.nn.Parameter) and source.value.meta.strided
+
+
 def guard_untouched(
     forward: Trace, inputs: Sequence[Input], weights: Mapping[str, str], guards: Guards
 ) -> frozenset[str]:
@@ -54,23 +64,20 @@ def guard_untouched(
     ops = list(flat(forward.ops))
     storages, by_name = Storages(forward.derive("", ops)), {x.value.name: x for x in inputs}
     written: dict[str, Input] = {}
-    read: dict[str, Input] = {}
+    read: set[str] = set()
     for op in ops:
-        for name in by_name.keys() & map(storages.base, op.reads) if written else ():
-            dtype = by_name[name].value.meta.dtype
-            if (op.is_wanted_cast and name in weights) or not (dtype.is_floating_point or dtype.is_complex):
-                read[name] = by_name[name]
+        if written:
+            bases = by_name.keys() & map(storages.base, op.reads)
+            read |= {name for name in bases if (op.is_wanted_cast and name in weights) or _is_whole(by_name[name])}
         written.update({name: by_name[name] for name in map(storages.base, op.mutates) if name in by_name})
     others = {name: x for name, x in by_name.items() if name in read and name not in written}
     sides = [*written.values()], [*others.values()]
-    if not others or any(type(x.real) not in (Tensor, torch.nn.Parameter) for side in sides for x in side):
+    if not others or not all(_is_ordinary(x) for side in sides for x in side):
         return frozenset()
     with no_function_modes():
-        if not all(x.value.meta.strided for side in sides for x in side):
+        if not lie_apart([x.real for x in written.values()], [x.real for x in others.values()]):
             return frozenset()
-        if not lie_apart(*([x.real for x in side] for side in sides)):
-            return frozenset()
-    lists = ", ".join(f"[{', '.join(guards.adopt(x.real, x.path).variable for x in side)}]" for side in sides)
+    first, second = (", ".join(guards.adopt(x.real, x.path).variable for x in side) for side in sides)
     text = "a tensor that the function writes into may now share memory with one that it reads"
-    guards.require(f"{guards.constant(StillApart())}({lists})", text)
+    guards.require(f"{guards.constant(StillApart())}([{first}], [{second}])", text)
     return frozenset(others)

@@ -42,7 +42,8 @@ def _can_run(tensors: Sequence[Tensor], mask: Tensor | None) -> bool:
     """`tensors` begins with the queries and the keys."""
     batches, key_heads = tensors[1].shape[:2]
     read = tensors if mask is None else (*tensors, mask)
-    if not are_plain(read) or any(x.stride(-1) != 1 for x in read) or not tensors[0].numel() * tensors[1].numel():
+    is_empty = tensors[0].numel() == 0 or tensors[1].numel() == 0
+    if is_empty or not are_plain(read) or any(x.stride(-1) != 1 for x in read):
         return False
     # A head is the unit of work. With too few, torch's kernel keeps more cores busy.
     return 4 * batches * key_heads >= torch.get_num_threads() and _library() is not None
@@ -116,10 +117,10 @@ def _suits(op: Op, q: Value, k: Value, v: Value) -> bool:
     if not k.meta.numbers and not q.meta.numbers and q.meta.example_shape[2] * k.meta.example_shape[2] < _LEAST_SCORES:
         return False
     mask = op.kwargs.get("attn_mask")
-    if mask is not None and (
-        mask.meta.shape[-1] != k.meta.shape[2] or mask.meta.dtype not in (torch.bfloat16, torch.float32)
-    ):
-        return False
+    if mask is not None:
+        covers_each_key = mask.meta.shape[-1] == k.meta.shape[2]
+        if not covers_each_key or mask.meta.dtype not in (torch.bfloat16, torch.float32):
+            return False
     return all(x.meta.strides[-1] == 1 for x in op.tensors if len(x.meta.shape) == 4 and x.name in op.writes)
 
 

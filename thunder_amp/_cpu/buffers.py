@@ -16,7 +16,7 @@ from thunder_amp._cpu.large_batch import large_mm
 from thunder_amp._cpu.small_batch import CachedLinear
 from thunder_amp._ir import Op, Storages, Trace, Value, leaves
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._torch.overloads import out_variant
+from thunder_amp._torch.overloads import is_pointwise, out_variant
 from thunder_amp._transforms import Context, Pair
 
 aten = torch.ops.aten
@@ -74,9 +74,9 @@ def _spent_products(trace: Trace) -> dict[Op, Value]:
     for product in trace.ops:
         is_product = product.target in _PRODUCTS or isinstance(product.target, CachedLinear)
         if is_product and (op := last_reader.get(product.output.name)) is not None:
-            is_pointwise = op.target is aten.gelu.default or torch.Tag.pointwise in getattr(op.target, "tags", ())
+            is_activation = op.target is aten.gelu.default or is_pointwise(op.target)
             match op.inputs:
-                case [Value() as x] if is_pointwise and [x.meta] == [y.meta for y in op.outputs]:
+                case [Value() as x] if is_activation and [x.meta] == [y.meta for y in op.outputs]:
                     spent[op] = x
     return spent
 
@@ -142,5 +142,5 @@ def _into_buffer(op: Op, use: Use, trace: Trace, spent: Value | None) -> list[Op
 @functools.cache
 def _writer(operator: OpOverload) -> Callable[..., Any] | None:
     """The form of `operator` that takes `out=`. Only for ops whose kernels accept any layout of it."""
-    is_plain = torch.Tag.pointwise in operator.tags or operator in _WRITERS
+    is_plain = is_pointwise(operator) or operator in _WRITERS
     return out_variant(operator) if is_plain else None

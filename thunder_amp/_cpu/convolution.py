@@ -7,6 +7,7 @@ import torch
 from thunder_amp._cpu import kernels
 from thunder_amp._ir import Flow, Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
 from thunder_amp._torch import onednn
+from thunder_amp._torch.overloads import is_pointwise
 from thunder_amp._transforms import ALWAYS_CONTIGUOUS, Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
@@ -95,11 +96,7 @@ class _Relayout:
         packet = getattr(op.target, "overloadpacket", None)
         if packet in (aten.clone, *ALWAYS_CONTIGUOUS) or op.keep or self._twins.keys().isdisjoint(op.reads):
             return False
-        return (
-            op.is_cast
-            or packet in _FOLLOWERS
-            or (torch.Tag.pointwise in getattr(op.target, "tags", ()) and not op.mutates)
-        )
+        return op.is_cast or packet in _FOLLOWERS or (is_pointwise(op.target) and not op.mutates)
 
     def _twin(self, image: Value, reader: Op, ops: list[Op], storages: Storages) -> Value:
         if image.name in self._twins or is_channels_last(image):

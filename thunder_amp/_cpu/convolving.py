@@ -97,7 +97,8 @@ def _torchs_gradient(index: int, grad: Tensor, x: Tensor, weight: Tensor, geomet
 
 def _is_pixelwise(taps: Sequence[int], geometry: Geometry) -> bool:
     """Otherwise torch's product would need the windows written out, so its convolution takes what ours does not."""
-    return (*taps, *geometry[0], *geometry[1]) == (1, 1, 0, 0, 1, 1)
+    padding, stride, _, _ = geometry
+    return tuple(taps) == tuple(stride) == (1, 1) and tuple(padding) == (0, 0)
 
 
 @needs_library

@@ -52,8 +52,14 @@ class Finish(NamedTuple):
     epsilon: float
     rectifies: bool
 
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        return [self.weight, self.bias, self.mean, self.variance, self.residual]
+
     def apply(self, out: Tensor) -> None:
-        normed = torch.batch_norm(out, *self[:4], False, 0.0, self.epsilon, False)
+        normed = torch.batch_norm(
+            out, self.weight, self.bias, self.mean, self.variance, False, 0.0, self.epsilon, False
+        )
         out = out.copy_(normed) if self.residual is None else torch.add(normed, self.residual, out=out)
         if self.rectifies:
             out.relu_()
@@ -71,7 +77,7 @@ class Product(NamedTuple):
     @property
     def operands(self) -> list[Tensor | None]:
         factors = [x.images if isinstance(x, Windows) else x for x in (self.a, self.b)]
-        return [*factors, self.bias, *(self.finish[:5] if self.finish else [None] * 5)]
+        return [*factors, self.bias, *(self.finish.tensors if self.finish else [None] * 5)]
 
     def run(self) -> bytes | None:
         """For any shapes and on any CPU. Returns the problem that our kernel got, if that ran."""
@@ -96,7 +102,7 @@ class Product(NamedTuple):
         if not (all(map(Tensor.is_contiguous, others)) and are_plain((a, b, *others))):
             return None
         sizes = rows, inner, columns, torch.get_num_threads()
-        settings = self.finish[5:] if self.finish else (0.0, False)
+        settings = (self.finish.epsilon, self.finish.rectifies) if self.finish else (0.0, False)
         return _PROBLEM.pack(*sizes, *left, *right, self.out.dtype is torch.float32, *settings)
 
 
@@ -141,7 +147,8 @@ def as_kernel(count: int) -> Callable[[Arrangement], Callable[..., Tensor]]:
                 return result
             result, product = arrange(*args)
             if (problem := product.run()) is not None:
-                if [*map(native.address, args[:count]), *absent] == [*map(native.address, product.operands)]:
+                given = [*map(native.address, args[:count]), *absent]
+                if given == [native.address(x) for x in product.operands]:  # none was copied
                     if len(calls) >= _MOST_REMEMBERED:
                         calls.clear()
                     calls[key] = _Call(likeness_test(tensors), problem, (result.shape, result.stride(), result.dtype))

@@ -107,16 +107,19 @@ def widen_in_products(trace: Trace, context: Context) -> Trace:
             continue
         wide = Value(trace.namer.numbered(), op.output.meta.to(torch.float32)) if view else cast.output
         if (call := _widening(op, wide, flow)) is not None:
-            changed |= {
-                op: [Op.call(*call, wide, site=op.site, subsymbols=[op, *filter(None, [view]), cast])],
-                cast: [],
-            }
+            stands_for = [op, view, cast] if view else [op, cast]
+            changed |= {op: [Op.call(*call, wide, site=op.site, subsymbols=stands_for)], cast: []}
             if view:
                 views = {cast.output.name: wide.name}
                 changed[view] = [view.from_bsym(args=(wide, *view.args[1:]), output=cast.output, views=views)]
     if not changed:
         return trace
     return without_dead_code(trace.derive("Casts of gradients in their products", replaced(trace, changed)))
+
+
+def _is_only_second_factor(operand: Value, product: Op) -> bool:
+    *others, second = product.inputs
+    return second.name == operand.name and all(x.name != operand.name for x in others)
 
 
 def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
@@ -127,8 +130,7 @@ def _products_with(copy: Value, flow: Flow) -> tuple[list[Op], bool] | None:
     products = []
     for operand in operands:
         for op in flow.readers(operand):
-            is_weight = [x.name == operand.name for x in op.inputs] == [False] * (len(op.inputs) - 1) + [True]
-            if not (is_linear(op) and _is_large_product(op) and is_weight):
+            if not (is_linear(op) and _is_large_product(op) and _is_only_second_factor(operand, op)):
                 return None
             products.append(op)
     return (products, transposed) if products and not copy.meta.numbers else None

@@ -9,7 +9,7 @@ import functools
 import struct
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,10 +46,15 @@ def _usable(*matrices: Tensor) -> ctypes.CDLL | None:
     return _library() if suit else None
 
 
+def _usable_for_linear(x: Tensor, *others: Tensor) -> ctypes.CDLL | None:
+    """The kernel reads each row's inputs in pairs."""
+    return None if x.shape[1] % 2 else _usable(x, *others)
+
+
 def _linear(x: Tensor, weight: Tensor | None, copy: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """By our kernel, if it suits."""
     given = [tensor for tensor in (x, weight, copy, bias) if tensor is not None]
-    if (library := _usable(*given)) is None or x.shape[1] % 2:
+    if (library := _usable_for_linear(*given)) is None:
         return None
     (rows, inputs), outputs = x.shape, given[1].shape[0]
     out = x.new_empty(rows, outputs)
@@ -72,6 +77,14 @@ def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     return large_batch.large_mm(x, copy.t(), bias) if out is None else out
 
 
+class _Call(NamedTuple):
+    is_alike: Callable[..., bool]
+    kernel: Any
+    rows: int
+    inputs: int
+    outputs: int
+
+
 class CachedLinear:
     """One line's product with a copy from the cache: a plain one when it is new, a rearranged one once it is reused.
 
@@ -83,12 +96,12 @@ class CachedLinear:
 
     def __init__(self, transposed: bool) -> None:
         self._transposed = transposed
-        self._last: tuple[Callable[..., bool], Any, int, int, int] | None = None
+        self._last: _Call | None = None
 
     def __call__(self, x: Tensor, copy: Tensor, *bias: Tensor) -> Tensor:
         if copy.is_mkldnn:
             return onednn.linear(x, copy, bias[0] if bias else None)
-        if (last := self._last) is None or not last[0](x, copy, *bias) or in_dual_level():
+        if (last := self._last) is None or not last.is_alike(x, copy, *bias) or in_dual_level():
             return self._first_of_its_kind(x, copy, bias)
         _, kernel, rows, inputs, outputs = last
         out = x.new_empty(rows, outputs)
@@ -98,9 +111,9 @@ class CachedLinear:
 
     def _first_of_its_kind(self, x: Tensor, copy: Tensor, bias: tuple[Tensor, ...]) -> Tensor:
         by_output = copy if self._transposed else copy.t()
-        library = None if _is_large(x, by_output) or x.shape[1] % 2 else _usable(x, by_output, *bias)
+        library = None if _is_large(x, by_output) else _usable_for_linear(x, by_output, *bias)
         if library is not None:
-            self._last = likeness_test((x, copy, *bias)), library.linear, x.shape[0], x.shape[1], len(by_output)
+            self._last = _Call(likeness_test((x, copy, *bias)), library.linear, x.shape[0], x.shape[1], len(by_output))
         return linear(x, by_output, bias[0] if bias else None)
 
 

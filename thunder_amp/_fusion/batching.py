@@ -18,12 +18,8 @@ def batch_casts(trace: Trace, context: Context) -> Trace:
         if not op.is_cast or op.output.name in read or storages.group(op.args[0].name) in storages.mutated:
             continue
         source, result = op.args[0].meta, op.output.meta
-        if (
-            source.device.type != "cuda"
-            or not source.dense
-            or source.to(result.dtype) != result
-            or context.select(op) is None
-        ):
+        keeps_layout = source.dense and source.to(result.dtype) == result
+        if source.device.type != "cuda" or not keeps_layout or context.select(op) is None:
             continue
         key = source.device, source.dtype, result.dtype
         if key not in filling or sum(cast.args[0].meta.nbytes for cast in (*filling[key], op)) > BUCKET_BYTES:

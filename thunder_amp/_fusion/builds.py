@@ -71,7 +71,7 @@ class CompileError(RuntimeError):
 
 
 def summary(error: BaseException) -> str:
-    first_line = f"{str(error).strip().partition(chr(10))[0]:.300}"
+    first_line = str(error).strip().partition("\n")[0][:300]
     return first_line if isinstance(error, CompileError) else f"{type(error).__name__}: {first_line}"
 
 
@@ -146,7 +146,7 @@ def compile_together(targets: Iterable[Any], in_background: bool) -> None:
     parts = (part for target in targets for part in getattr(target, "libraries", [target]))
     builds = (part.compile_ahead(in_background) for part in parts if hasattr(part, "compile_ahead"))
     if in_background:
-        list(builds)
+        list(builds)  # which starts them
         return
     with _waiting():
         with starting():

@@ -37,9 +37,11 @@ def _hoisted(trace: Trace, storages: Storages, backends: dict[Op, Backend]) -> l
     written_at: dict[str, int] = {}
     for index, op in enumerate(trace.ops):
         place = index
-        if op in backends and storages.mutated.isdisjoint(storages.groups(op.writes)) or op in backends and op.is_view:
-            before = [made_at.get(name, -1) for name in op.reads]
-            place = max([-1, *before, *(written_at.get(group, -1) for group in storages.groups(op.reads))])
+        is_overwritten_later = not storages.mutated.isdisjoint(storages.groups(op.writes))
+        if op in backends and (op.is_view or not is_overwritten_later):
+            makers = [made_at.get(name, -1) for name in op.reads]
+            writers = [written_at.get(group, -1) for group in storages.groups(op.reads)]
+            place = max([*makers, *writers], default=-1)
         places[op] = place, index
         made_at.update(dict.fromkeys(op.writes, place))
         written_at.update(dict.fromkeys(storages.groups(op.mutates), index))
@@ -77,6 +79,7 @@ class _Scheduler:
         return self.steps
 
     def _view_chain(self, name: str) -> tuple[list[Op], str]:
+        """The fusible views that lead to `name`, and the value that they begin at."""
         chain: list[Op] = []
         while name in self.views:
             chain.insert(0, self.views[name])
@@ -90,16 +93,23 @@ class _Scheduler:
                 chain, base = self._view_chain(x.name)
                 group.ops += chain
                 group.bases.add(base)
-        # Ops that read the same new tensor read it once if they are fused.
-        shared = {base for base in group.bases if self.storages.group(base) != Storages.INPUTS}
-        producers = {self.waiting[base] for base in group.bases if base in self.waiting}
-        for other in [g for g in self.open if g in producers or (g.device == group.device and g.bases & shared)]:
+        for other in self._neighbours(group):
             del self.open[other]
             group.ops += other.ops
             group.bases |= other.bases
         group.ops = sorted(set(group.ops), key=self.order.__getitem__)
         self.open[group] = None
         self.waiting.update(dict.fromkeys(group.made, group))
+
+    def _neighbours(self, group: Group) -> list[Group]:
+        """The open groups that make what it reads, or that read the same new tensor, which one kernel reads once."""
+        makers = {self.waiting[base] for base in group.bases if base in self.waiting}
+        new_tensors = {base for base in group.bases if self.storages.group(base) != Storages.INPUTS}
+
+        def reads_the_same(other: Group) -> bool:
+            return other.device == group.device and not new_tensors.isdisjoint(other.bases)
+
+        return [other for other in self.open if other in makers or reads_the_same(other)]
 
     def _close(self, group: Group) -> None:
         del self.open[group]
@@ -109,6 +119,7 @@ class _Scheduler:
         self.steps.append(group)
 
     def _provide(self, names: Iterable[str]) -> None:
+        """Add the steps that these values still wait for."""
         for name in names:
             chain, base = self._view_chain(name)
             if base in self.waiting:
@@ -121,7 +132,7 @@ class _Scheduler:
         changed = self.storages.groups(op.mutates)
         goes_first = self._frees_memory(op)
         for group in list(self.open):
-            is_overwritten = changed and changed & self.storages.groups(group.bases)
+            is_overwritten = bool(changed) and not changed.isdisjoint(self.storages.groups(group.bases))
             if is_overwritten or (not goes_first and self._waits_in_vain(group, op)):
                 self._close(group)
         self.steps.append(op)
@@ -130,22 +141,24 @@ class _Scheduler:
         """Whether less is alive after `op` than before, which leaves more room for a waiting group's results."""
         dying = {base for base in map(self.storages.base, op.reads) if self.last_reader[base] is op}
         dying -= {base for group in self.open for base in group.bases}
-        freed = sum(x.meta.nbytes for x in map(self.trace.values.get, dying) if isinstance(x, Value))
-        return freed > sum(x.meta.nbytes for x in op.outputs if isinstance(x, Value))
+        return self._bytes(dying) > self._bytes(op.writes)
 
     def _may_grow(self, group: Group, now: Op) -> bool:
+        """Whether a later fusible op reads one of its results."""
         return any(self.fused_until.get(name, -1) > self.order[now] for name in group.made)
 
     def _waits_in_vain(self, group: Group, now: Op) -> bool:
         """Whether the group can grow no more, and holds more memory while it waits than once it has run."""
         if self._may_grow(group, now):
             return False
-        made = [x for op in group.ops if not op.is_view for x in op.outputs]
         held = [base for base in group.bases if base not in self.waiting and base not in self.views]
         if self.storages.groups(held) == {Storages.INPUTS} and all(op.is_cast or op.is_view for op in group.ops):
             return False  # casting a weight early would free nothing
-        results = [x for x in made if x.name not in group.bases]
-        return sum(self.trace.values[base].meta.nbytes for base in held) > sum(x.meta.nbytes for x in results)
+        results = [name for name in group.made if name not in group.bases]
+        return self._bytes(held) > self._bytes(results)
+
+    def _bytes(self, names: Iterable[str]) -> int:
+        return sum(x.meta.nbytes for x in map(self.trace.values.get, names) if isinstance(x, Value))
 
 
 class _PromptScheduler(_Scheduler):

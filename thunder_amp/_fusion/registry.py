@@ -53,8 +53,9 @@ def choose(executors: Sequence[Any] | None) -> tuple[Backend, ...]:
     for name in names:
         if not is_known(name):
             near = difflib.get_close_matches(name, [*_BACKENDS, "torch"], n=1)
+            hint = f" (did you mean {near[0]!r}?)" if near else ""
             raise ValueError(
-                f"thunder_amp has no executor {name!r}{f' (did you mean {near[0]!r}?)' if near else ''}. Its traces "
+                f"thunder_amp has no executor {name!r}{hint}. Its traces "
                 f"hold ATen ops, which {', '.join(map(repr, _BACKENDS))} and 'torch' can run."
             )
     return tuple(_BACKENDS[name] for name in dict.fromkeys(names) if name in _BACKENDS)

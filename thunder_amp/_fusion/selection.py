@@ -42,9 +42,8 @@ class Selector:
         if not isinstance(op.target, OpOverload) or op.mutates or op.keep or not self._backends:
             return None
         metas = [x.meta for x in op.tensors]
-        numbers = [x for x in (*op.inputs, *op.outputs) if isinstance(x, Number)] + [
-            n for meta in metas for n in meta.numbers
-        ]
+        numbers = [x for x in (*op.inputs, *op.outputs) if isinstance(x, Number)]
+        numbers += [number for meta in metas for number in meta.numbers]
         if any(number.example is None for number in numbers):
             return None
         if any(symbol.startswith(FLOAT_PREFIX) for number in numbers for symbol in number.symbols):

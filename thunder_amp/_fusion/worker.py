@@ -115,14 +115,18 @@ class _Client:
         numbers, last_busy = itertools.count(), time.monotonic()
         while True:
             while self._unsent:
-                message, sent[number := next(numbers)] = self._unsent.popleft()
+                number = next(numbers)
+                message, sent[number] = self._unsent.popleft()
                 connection.send((number, message))
             if sent:
                 last_busy = time.monotonic()
             if connection.poll(_POLL_SECONDS):
                 number, result, failure = connection.recv()
                 future = sent.pop(number)
-                future.set_result(result) if failure is None else future.set_exception(CompileError(failure))
+                if failure is None:
+                    future.set_result(result)
+                else:
+                    future.set_exception(CompileError(failure))
             with self._lock:
                 if not self._unsent and not sent and time.monotonic() - last_busy > _IDLE_SECONDS:
                     self._is_running = False
@@ -190,7 +194,8 @@ def serve(descriptor: int) -> None:
 
     def begin(number: int, message: bytes) -> None:
         started = settle(Future(), _start, message)
-        (started if started.exception() else started.result()).add_done_callback(functools.partial(answer, number))
+        outcome = started if started.exception() else started.result()
+        outcome.add_done_callback(functools.partial(answer, number))
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent may ignore it
     threading.Thread(target=receive, daemon=True).start()

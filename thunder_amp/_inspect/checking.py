@@ -15,6 +15,7 @@ from thunder_amp._jit import jit
 from thunder_amp._state import AutocastState
 
 _OTHER_ROUNDINGS = 12
+_KINDS = ("output", "gradient", "written")  # of the values in each field of a Run
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,8 +60,10 @@ class Verdict(Report):
 
 def _compared(subject: Subject, got: Run, eager: Run, exact: Run, rounding: float) -> list[Comparison]:
     def judge(references: list[dict[str, Any]]) -> list[Comparison]:
-        groups = zip(("output", "gradient", "written"), got, eager, exact, references, strict=True)
-        return [c for kind, a, b, e, r in groups for c in compare(kind, a, b, e, rounding=rounding, reference=r)]
+        comparisons = []
+        for kind, *runs, reference in zip(_KINDS, got, eager, exact, references, strict=True):
+            comparisons += compare(kind, *runs, rounding=rounding, reference=reference)
+        return comparisons
 
     comparisons = judge([{}, {}, {}])
     # One rounding can tip a ReLU or a router, and so change a gradient by much. As far as eager's can, that is honest.

@@ -74,7 +74,8 @@ def find_policy(subject: Subject, exact: Observation, first: Diagnosis) -> tuple
             paths, now = [*paths, path], after
     keys = _keys(paths)
     for key in keys[:-1]:  # a later key may have made an earlier one needless
-        if (after := attempt(fewer := [other for other in keys if other != key])) is not None and mended(after):
+        fewer = [other for other in keys if other != key]
+        if (after := attempt(fewer)) is not None and mended(after):
             keys, now = fewer, after
     return policy_of(keys), now
 

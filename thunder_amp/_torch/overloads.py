@@ -47,6 +47,10 @@ def is_attention(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.name().startswith("aten::_scaled_dot_product")
 
 
+def is_pointwise(target: Any) -> bool:
+    return torch.Tag.pointwise in getattr(target, "tags", ())
+
+
 def is_random(target: Any) -> bool:
     """Whether it is an operator that may draw random numbers."""
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())

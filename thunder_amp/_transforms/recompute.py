@@ -2,15 +2,27 @@
 
 import torch
 
-from thunder_amp._ir import Flow, Op, Storages, Value
+from thunder_amp._ir import Flow, Op, Storages, Trace, Value
+from thunder_amp._torch.overloads import is_pointwise
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
+# A value is tiny beside one that has this many times its bytes.
 _TINY = 64
 
 
 def _is_cheap(op: Op, freely: bool) -> bool:
     is_norm = op.target is torch.ops.aten.native_layer_norm.default
-    return op.is_cast or torch.Tag.pointwise in getattr(op.target, "tags", ()) or (freely and is_norm)
+    return op.is_cast or is_pointwise(op.target) or (freely and is_norm)
+
+
+def _read_by_unfused(backward: Trace, context: Context, results: set[str]) -> set[str]:
+    """`results` and what unfused ops read, also through views. To work one of them out would take a kernel."""
+    names = set(results)
+    for op in reversed(backward.ops):
+        needs_memory = not names.isdisjoint(op.writes) if op.is_view else not context.select(op)
+        if needs_memory:
+            names.update(op.reads)
+    return names
 
 
 def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
@@ -19,14 +31,11 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
     if backward is None:
         return pair
     outputs, saved = forward.results
-    ops, fusible = backward.ops, context.select
     freely = any(map(context.is_slow, forward.ops))  # then it may even cost kernels of its own
     storages = Storages(forward)
-    # A value that an unfused op reads would need a kernel of its own.
     wanted_whole = {x.name for x in backward.results if x is not None}
-    for op in () if freely else reversed(ops):
-        if not wanted_whole.isdisjoint(op.writes) if op.is_view else not fusible(op):
-            wanted_whole.update(op.reads)
+    if not freely:
+        wanted_whole = _read_by_unfused(backward, context, wanted_whole)
     callers = storages.groups(x.name for x in outputs) | {Storages.INPUTS}  # who may write into them at any time
     kept_anyway = storages.groups(wanted_whole) | storages.mutated | callers
 
@@ -47,7 +56,7 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         return value.name in saved_names or any(leads_to_saved(x) for op in followers for x in op.outputs)
 
     def is_cheap(op: Op) -> bool:
-        return op.is_view or (fusible(op) is not None and _is_cheap(op, freely))
+        return op.is_view or (context.select(op) is not None and _is_cheap(op, freely))
 
     def widens(op: Op) -> bool:
         """Saving the narrow source of such a cast is better than saving its result."""
@@ -69,4 +78,4 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         if (has_inputs or widens(op)) and storages.mutated.isdisjoint(storages.groups(op.writes)):
             replayable.append(op)
             available.update(op.writes)
-    return rejoined("Recomputation in the backward", Pair(forward, backward), forward.ops, [*replayable, *ops])
+    return rejoined("Recomputation in the backward", Pair(forward, backward), forward.ops, [*replayable, *backward.ops])

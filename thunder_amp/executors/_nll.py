@@ -30,12 +30,16 @@ def forward(x: Tensor, target: Tensor, weight: None, reduction: int, ignore_inde
     if reduction == _NONE:
         return losses.to(x.dtype), x.new_full((), 0)
     count = counted.to(wide.dtype).sum()
-    return (losses.sum() / count if reduction == _MEAN else losses.sum()).to(x.dtype), count.to(x.dtype)
+    loss = losses.sum() / count if reduction == _MEAN else losses.sum()
+    return loss.to(x.dtype), count.to(x.dtype)
 
 
 def backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: None, reduction: int, ignore_index: int, count: Tensor
 ) -> Tensor:
     """The forward has checked the targets."""
-    grad = grad.unsqueeze(1) if reduction == _NONE else grad / count if reduction == _MEAN else grad
+    if reduction == _NONE:
+        grad = grad.unsqueeze(1)
+    elif reduction == _MEAN:
+        grad = grad / count
     return torch.where(_classes(x, target, ignore_index), -grad, 0)

@@ -161,7 +161,7 @@ class Machine:
         has_native_metaclass = type(kind).__call__ is not type.__call__ and not is_interpreted(type(kind).__call__)
         if has_native_metaclass or not (is_interpreted(new) or is_interpreted(init)):
             obj = self.natively(kind, args, kwargs)
-            if new is object.__new__ or _is_no_error(obj):
+            if new is object.__new__ or _is_exit(obj):
                 self.created[id(obj)] = obj
             return obj
         if is_interpreted(new):
@@ -266,8 +266,8 @@ class Machine:
             self.guards.contents(source)
 
 
-def _is_no_error(obj: Any) -> bool:
-    """Such as SystemExit. One that the function has made itself is no interruption."""
+def _is_exit(obj: Any) -> bool:
+    """An exception that is no error, such as SystemExit. One that the function has made itself is no interruption."""
     return issubclass(type(obj), BaseException) and not issubclass(type(obj), Exception)
 
 

@@ -32,9 +32,8 @@ def fuse_losses(pair: Pair, context: Context) -> Pair:
         layer = matcher.layer(loss)
         if layer is not None and not (_blocks.block_width(layer) and memory.can_repeat(layer)):
             layer = None
-        replacements |= _Rewriter(
-            loss, layer, Builder(forward.namer, loss.nll.site, loss.logits.meta.device), memory, context
-        ).run()
+        build = Builder(forward.namer, loss.nll.site, loss.logits.meta.device)
+        replacements |= _Rewriter(loss, layer, build, memory, context).run()
     if not replacements:
         return pair
     backward_ops = in_dependency_order(replaced(backward, replacements)) if backward else []
@@ -55,9 +54,8 @@ class _Writers:
         return self._storages.group(value.name) in self._storages.mutated
 
     def is_written(self, loss: Loss) -> bool:
-        if self._backward and any(
-            self._backward.group(op.output.name) in self._backward.mutated for op in loss.backward_ops
-        ):
+        gradients = [op.output.name for op in loss.backward_ops]
+        if self._backward and not self._backward.mutated.isdisjoint(self._backward.groups(gradients)):
             return True
         return any(self._is_mutated(x) for op in (*loss.path, loss.softmax) for x in op.tensors)
 
@@ -177,9 +175,8 @@ class _Rewriter:
             is_lazy = self._device.type == "cpu" and self._memory.is_returned(loss.logits)
             copy = _buffers.copy_on_write if is_lazy else aten.clone.default
             logits = self._build.call(copy, (logits,), self._build.like(logits.meta))
-        build.view(
-            aten.reshape.default, (_softmax.gradient(build, logits, columns, rows, rounding), list(old.meta.shape)), old
-        )
+        gradient = _softmax.gradient(build, logits, columns, rows, rounding)
+        build.view(aten.reshape.default, (gradient, list(old.meta.shape)), old)
 
     def _row_gradients(self, build: Builder, backward: LossBackward) -> list[Value]:
         """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""

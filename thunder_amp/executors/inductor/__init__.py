@@ -34,15 +34,11 @@ _CUDA_WARNINGS = r"\s*(CUDA libdevice not found|CUDA_HOME not set|Online softmax
 
 @functools.cache
 def _missing_tool(device_type: str) -> str | None:
-    if device_type == "cuda":
-        return (
-            None
-            if inductor.has_triton()
-            else "Inductor needs Triton, which is not installed or does not support this GPU"
-        )
-    if device_type != "cpu":
+    if device_type not in ("cpu", "cuda"):
         return f"Inductor does not serve {device_type} tensors"
-    if not inductor.has_cpp_compiler():
+    if device_type == "cuda" and not inductor.has_triton():
+        return "Inductor needs Triton, which is not installed or does not support this GPU"
+    if device_type == "cpu" and not inductor.has_cpp_compiler():
         return "Inductor needs a C++ compiler and found none. Install g++ or clang++, or name one in $CXX"
     return None
 
@@ -72,14 +68,10 @@ class Inductor:
                 table = {**inductor.decompositions(), **COMPOSITES}
                 decomposed = record_graph(_with_dtypes(graph, expected), inputs, table)
             if not expected[0].is_cpu:
-                splits = {"split_reductions": False} if _has_only_small_sums(decomposed) else {}
-                with inductor.settings(splits), warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", _CUDA_WARNINGS)
-                    return TritonKernel(
-                        inductor.compile_graph(decomposed, inputs, expected), inputs, expected[0].device
-                    )
+                return _triton_kernel(decomposed, inputs, expected)
             largest = _largest_bytes(decomposed)
-            inductor.vector_probe()()
+            probe_the_compiler = inductor.vector_probe()
+            probe_the_compiler()
             with inductor.editing_cpp(_cpu.with_quick_rounding), inductor.cpp_left_unbuilt():
                 generated = inductor.compile_graph(decomposed, inputs, expected)
         return _files.build(generated.source_code, generated.constants or {}, largest)
@@ -93,6 +85,13 @@ class Inductor:
     def warm_up(self) -> None:
         if is_store_empty() and self.unavailable("cpu") is None:
             in_thread(inductor.vector_probe())
+
+
+def _triton_kernel(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: Sequence[torch.Tensor]) -> Kernel:
+    splits = {"split_reductions": False} if _has_only_small_sums(graph) else {}
+    with inductor.settings(splits), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _CUDA_WARNINGS)
+        return TritonKernel(inductor.compile_graph(graph, inputs, expected), inputs, expected[0].device)
 
 
 def _largest_bytes(graph: torch.fx.GraphModule) -> float:

@@ -12,7 +12,8 @@ def _generated() -> set[str]:
     slot = Slot("the ops that Inductor generates", own_code())
     names: set[str] | None = slot.read()
     if names is None:
-        slot.write(names := inductor.generated_ops())
+        names = inductor.generated_ops()
+        slot.write(names)
     return names
 
 

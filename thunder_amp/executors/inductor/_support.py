@@ -59,8 +59,10 @@ def _regroups(before: torch.Tensor, after: torch.Tensor) -> bool:
     A kernel would divide for each element, and with sizes that vary it takes minutes to compile.
     """
     old, new = ({1, *itertools.accumulate(x.shape, operator.mul)} for x in (before, after))
-    neighbours = map(set, itertools.pairwise(sorted(old | new)))
-    return any(pair & (old - new) and pair & (new - old) for pair in neighbours)
+    # Between two cuts that both shapes have, a plain split or merge has cuts of only one of them.
+    dropped, added = old - new, new - old
+    neighbours = itertools.pairwise(sorted(old | new))
+    return any(not dropped.isdisjoint(pair) and not added.isdisjoint(pair) for pair in neighbours)
 
 
 def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -79,13 +81,15 @@ def supports(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
     if op in PRODUCTS:
         return not kwargs and len(dtypes) == 1 and _is_faster_generated(*args[-2:])
     if op is aten.native_batch_norm.default:  # with its running statistics
-        return not args[5] and args[0].is_cpu and args[0].dtype is not torch.float64
+        x, training = args[0], args[5]
+        return not training and x.is_cpu and x.dtype is not torch.float64
     if op is aten.max_pool2d.default:  # with its indices, torch's kernel is the faster
         return bool(args[0].is_cpu and args[0].is_floating_point())
     if op is aten._safe_softmax.default:
         return len(args) == 2 and not kwargs and args[0].dtype is torch.float32
     if op is aten.nll_loss_backward.default:  # on CUDA torch takes two launches for it
-        return args[1].is_cuda and _nll.is_plain(args[1], args[3])
+        _, x, _, class_weights, *_ = args
+        return x.is_cuda and _nll.is_plain(x, class_weights)
     if op.overloadpacket in FUSIBLE:
         return True
     return op.overloadpacket in POINTWISE and generates(op)

@@ -83,7 +83,8 @@ class _Lowering(TorchDispatchMode):
         if op.namespace == "prim":  # a question about a tensor, such as its device
             return op(*args, **kwargs)
         if op is aten._assert_async.msg:
-            return self.assertions.append(args)
+            self.assertions.append(args)
+            return None
         if op is prims.sum.default and (total := self._sum(*args)) is not None:
             return total
         if op in RULES:

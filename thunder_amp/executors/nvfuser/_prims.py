@@ -20,9 +20,9 @@ from thunder_amp._torch.dispatch import OpOverload
 aten, prims = torch.ops.aten, torch.ops.prims
 
 # The prim, its arguments and its keyword arguments.
-PrimCall = tuple[PrimIDs, tuple[Any, ...], dict[str, Any]]
+PrimArguments = tuple[PrimIDs, tuple[Any, ...], dict[str, Any]]
 # Takes the operator's result, then the operator's own arguments.
-Translation = Callable[..., PrimCall]
+Translation = Callable[..., PrimArguments]
 
 
 class Unsupported(Exception):
@@ -41,7 +41,7 @@ def _same(prim: PrimIDs) -> Translation:
 
 
 def _floating(prim: PrimIDs) -> Translation:
-    def rule(out: Tensor, *args: Any) -> PrimCall:
+    def rule(out: Tensor, *args: Any) -> PrimArguments:
         if not out.is_floating_point():
             raise Unsupported("on integers, eager has its own answers for a zero divisor and a negative exponent")
         return prim, args, {}
@@ -50,62 +50,72 @@ def _floating(prim: PrimIDs) -> Translation:
 
 
 def _rounding(prim: PrimIDs) -> Translation:
-    return lambda out, a: (prim, (a,), {}) if a.is_floating_point() else _identity(out, a)  # CUDA has no ceil(int)
+    def rule(out: Tensor, a: Tensor) -> PrimArguments:
+        return (prim, (a,), {}) if a.is_floating_point() else _identity(out, a)  # CUDA has no ceil(int)
+
+    return rule
 
 
-def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> PrimCall:
+def _convert(out: Tensor, a: Tensor, dtype: torch.dtype) -> PrimArguments:
     return PrimIDs.CONVERT_ELEMENT_TYPE, (a, to_dtype(dtype)), {}
 
 
-def _identity(out: Tensor, a: Tensor, *args: Any, **kwargs: Any) -> PrimCall:
+def _identity(out: Tensor, a: Tensor, *args: Any, **kwargs: Any) -> PrimArguments:
     return PrimIDs.SHALLOW_COPY, (a,), {}  # inside a kernel a value has no layout, and no storage to share
 
 
-def _reshape(out: Tensor, a: Tensor, *args: Any) -> PrimCall:
+def _reshape(out: Tensor, a: Tensor, *args: Any) -> PrimArguments:
     return PrimIDs.RESHAPE, (a, list(out.shape)), {}
 
 
 def _reduction(prim: PrimIDs) -> Translation:
-    def rule(out: Tensor, a: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None = None) -> PrimCall:
+    def rule(out: Tensor, a: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None = None) -> PrimArguments:
         return (prim, (a, list(dims)), {}) if dims else _identity(out, a)
 
     return rule
 
 
-def _variance(out: Tensor, a: Tensor, dims: Sequence[int], correction: float | None = 1, **kwargs: Any) -> PrimCall:
+def _variance(
+    out: Tensor, a: Tensor, dims: Sequence[int], correction: float | None = 1, **kwargs: Any
+) -> PrimArguments:
     if not dims or correction not in (0, 1):
         raise Unsupported("variance of a scalar, or with an unusual correction")
     return PrimIDs.VAR, (a, list(dims)), {"correction": int(correction)}
 
 
-def _slice(out: Tensor, a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> PrimCall:
+def _slice(out: Tensor, a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> PrimArguments:
     if step != 1:
         raise Unsupported("a slice with a step")
     dim = canonicalize_dim(a.ndim, dim)
     starts: list[Any] = [0] * a.ndim
     if start is not None:
         starts[dim] = start if start >= 0 else torch.sym_max(start + a.shape[dim], 0)
-    return PrimIDs.SLICE, (a, starts, [s + n for s, n in zip(starts, out.shape, strict=True)], [1] * a.ndim), {}
+    ends = [first + size for first, size in zip(starts, out.shape, strict=True)]
+    return PrimIDs.SLICE, (a, starts, ends, [1] * a.ndim), {}
 
 
-def _pad(out: Tensor, a: Tensor, widths: Sequence[int], value: Any = 0) -> PrimCall:
-    last_first = [(*widths[i : i + 2], 0) for i in range(0, len(widths), 2)]
+def _pad(out: Tensor, a: Tensor, widths: Sequence[int], value: Any = 0) -> PrimArguments:
     if not all(isinstance(width, int) for width in widths):
         raise Unsupported("padding of a symbolic width")
-    return PrimIDs.PAD, (a, _as_element(value, out), [(0, 0, 0)] * (a.ndim - len(last_first)) + last_first[::-1]), {}
+    # Torch lists the last dimension first. The prim takes each one's padding before, after and between the elements.
+    padded = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)][::-1]
+    unpadded = [(0, 0, 0)] * (a.ndim - len(padded))
+    return PrimIDs.PAD, (a, _as_element(value, out), unpadded + padded), {}
 
 
 def _as_element(value: Any, like: Tensor) -> Any:
     if isinstance(value, torch.SymInt):
         return value
-    return float(value) if like.is_floating_point() else bool(value) if like.dtype == torch.bool else int(value)
+    if like.is_floating_point():
+        return float(value)
+    return bool(value) if like.dtype == torch.bool else int(value)
 
 
-def _full(out: Tensor, value: Any) -> PrimCall:
+def _full(out: Tensor, value: Any) -> PrimArguments:
     return PrimIDs.FULL, (list(out.shape), _as_element(value, out)), {}
 
 
-def _iota(out: Tensor, length: int, *, start: int, step: int, **kwargs: Any) -> PrimCall:
+def _iota(out: Tensor, length: int, *, start: int, step: int, **kwargs: Any) -> PrimArguments:
     placement = {"device": to_device(out.device), "dtype": to_dtype(out.dtype)}
     return PrimIDs.IOTA, (length,), {"start": start, "step": step, **placement}
 

@@ -29,7 +29,8 @@ def evaluator(sizes: Any, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], An
 
     def to_code(value: Any) -> str:
         if isinstance(value, Sequence):
-            return f"({''.join(f'{to_code(item)}, ' for item in value)})"
+            items = "".join(f"{to_code(item)}, " for item in value)
+            return f"({items})"
         if not is_symbolic(value):
             return repr(int(value))
         if not value.node.expr.free_symbols <= places.keys():
