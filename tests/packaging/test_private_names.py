@@ -18,7 +18,7 @@ INSIDE = sorted((ROOT / "_torch").glob("*.py"))
 OUTSIDE = sorted(set(ROOT.rglob("*.py")) - set(INSIDE))
 PRIVATE = re.compile(r"(^|\.)_[A-Za-z]")
 # The code does without these where torch lacks them.
-IN_SOME_RELEASES = {"_fsdp_param_groups", "_should_skip_dynamo", "_swap_data_ptr_"}
+IN_SOME_RELEASES = {"_cached_launcher", "_fsdp_param_groups", "_should_skip_dynamo", "_swap_data_ptr_"}
 IN_SOME_RELEASES |= {"torch._inductor.runtime.static_cuda_launcher"}
 # A method of ours, and the end of one of our names. A module's method and an op happen to be called so too.
 ALSO_OURS = {"_apply", "_backward"}
