@@ -49,9 +49,7 @@ def verified_passes():
         for name in ("lowering", "finishing"):
             stock = getattr(pipeline, name)
             patch.setattr(pipeline, name, lambda backends, stock=stock: list(map(checked, stock(backends))))
-        # These two come before and after the lists.
-        for home, name in ((autocast, "emit_casts"), (pipeline, "emit_casts"), (pipeline, "delete_after_last_use")):
-            patch.setattr(home, name, checked(getattr(home, name)))
+        patch.setattr(autocast, "emit_casts", checked(autocast.emit_casts))  # the transform comes before the lists
         yield
 
 

@@ -5,10 +5,10 @@ import torch
 from tests.verifier import require
 from thunder_amp._ir import Op, Trace, Value
 from thunder_amp._jit.pipeline import Steps
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.storage import shares_memory
 from thunder_amp._transforms import is_cached
+from thunder_amp._unobserved import plain_tensors
 
 
 def _layout(shape, strides):

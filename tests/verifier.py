@@ -1,5 +1,7 @@
 """Checks the invariants of a trace. conftest.py has every pass of every compilation go through it."""
 
+from collections import defaultdict
+
 import torch
 from thunder.core import prims
 from torch._subclasses import FakeTensorMode
@@ -7,9 +9,13 @@ from torch._subclasses import FakeTensorMode
 from thunder_amp._capture.tensors.corrections import corrected
 from thunder_amp._cpu.batch_norm import batch_statistics
 from thunder_amp._ir import Handle, Number, Op, Storages, TensorMeta, Value, leaves, map_leaves
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import schema_of
+from thunder_amp._torch.storage import shares_memory
 from thunder_amp._transforms.passes import Pair
+from thunder_amp._unobserved import plain_tensors
+
+aten = torch.ops.aten
 
 
 class BrokenTrace(BaseException):
@@ -71,7 +77,8 @@ def _ops(trace):
 
 
 def _signature(op):
-    return op.target, map_leaves(lambda x: x.meta if isinstance(x, Value) else x, (op.args, op.kwargs, op.output))
+    described = map_leaves(lambda x: x.meta if isinstance(x, Value) else x, (op.args, op.kwargs, op.output))
+    return op.target, described, list(op.views), len(op.mutates)
 
 
 def _can_be_run_on_fakes(op):
@@ -81,17 +88,13 @@ def _can_be_run_on_fakes(op):
     return is_atens and has_examples and all(x.meta.strided for x in op.tensors)
 
 
-def _fake(x):
-    if not isinstance(x, Value):
-        return _example(x)
-    meta = x.meta
-    return torch.empty_strided(meta.example_shape, [*map(_example, meta.strides)], dtype=meta.dtype, device=meta.device)
-
-
 def verify_results(op):
-    """Torch gives what the op says of its results."""
+    """Torch gives what the op says of its results, and writes into no argument that the op does not name."""
     with plain_tensors(), FakeTensorMode():
-        args, kwargs = map_leaves(_fake, op.operator_arguments)
+        fakes = {x.name: x.meta.example() for x in op.inputs if isinstance(x, Value)}
+        args, kwargs = map_leaves(
+            lambda x: fakes[x.name] if isinstance(x, Value) else _example(x), op.operator_arguments
+        )
         try:
             results = corrected(op.target, args, op.target(*args, **kwargs))
         except Exception as error:
@@ -100,6 +103,15 @@ def verify_results(op):
         if isinstance(said, Value):
             found = _described(Value(said.name, TensorMeta.of(fake)))
             require(_described(said) == found, op, f"torch makes {said.name} {found}, not {_described(said)}")
+            sources = [name for name, x in fakes.items() if shares_memory(fake, x)]
+            if said.name in op.views:
+                require(op.views[said.name] in sources or op.target is aten.reshape.default, op, "it is no view")
+            else:
+                require(not sources, op, f"{said.name} is not new, but lies in {sources}")
+    parameters = schema_of(op.target).arguments
+    arguments = {**dict(zip((x.name for x in parameters), op.args, strict=False)), **op.kwargs}
+    written = leaves([arguments.get(x.name) for x in parameters if x.is_write])
+    require({x.name for x in written if isinstance(x, Value)} <= set(op.mutates), op, "it does not state its write")
 
 
 def _verify_new_ops(given, result):
@@ -117,9 +129,52 @@ def _writes(trace):
     return [op.mutates for op in _ops(trace) if op.mutates and "out" not in op.kwargs]
 
 
+class _Accesses:
+    """Which ops of a trace touch the memory that it writes into. Across a pass, an op is known by its results."""
+
+    def __init__(self, trace, untouched):
+        ops = _ops(trace)
+        storages = Storages(trace.derive("", ops[:-1]))
+        self.ops = {op.writes or op.mutates or op.sym.name: op for op in ops if not _only_renames(op)}
+        self.position = {key: index for index, key in enumerate(self.ops)}
+        self.users, self.written = defaultdict(set), {}
+        for key, op in self.ops.items():
+            for name in op.reads:
+                if storages.base(name) not in untouched:
+                    self.users[storages.group(name)].add(key)
+            if op.mutates:
+                self.written[key] = storages.groups(op.mutates)
+
+    def conflicts(self):
+        """Each write with each other op that uses its memory."""
+        pairs = ((key, user) for key, groups in self.written.items() for group in groups for user in self.users[group])
+        return {(key, user) for key, user in pairs if key != user}
+
+    def comes_first(self, key, other):
+        return self.position[key] < self.position[other]
+
+
+def _only_renames(op):
+    return op.sym is prims.python_del or (op.views and len(op.views) == len(op.outputs) and not op.mutates)
+
+
+def _verify_order(given, result, untouched):
+    """No op has moved across a write into memory that it uses, and no write has gone that a later op still sees."""
+    before, after = _Accesses(given, untouched), _Accesses(result, untouched)
+    for write, user in before.conflicts() & after.conflicts():
+        is_in_order = before.comes_first(write, user) == after.comes_first(write, user)
+        require(is_in_order, after.ops[user], f"it has moved across the write into {after.ops[write].mutates}")
+    taken_over = {op.mutates for key, op in after.ops.items() if key not in before.ops}
+    for write, groups in before.written.items():
+        if write not in after.ops and before.ops[write].mutates not in taken_over:
+            users = {user for group in groups for user in before.users[group] & after.users[group]}
+            is_seen = any(before.comes_first(write, user) for user in users)
+            require(not is_seen, before.ops[write], "a write has gone whose memory is read later")
+
+
 def _as_captured(target):
     """The one kernel of ours that takes over a write to an input stands for torch's."""
-    return torch.ops.aten.native_batch_norm.default if target is batch_statistics else target
+    return aten.native_batch_norm.default if target is batch_statistics else target
 
 
 def _writes_to_inputs(forward):
@@ -142,8 +197,8 @@ def _verify_pair(given, result):
 def checked(step):
     """A pass that also verifies what it gives."""
 
-    def run(given, *args, **kwargs):
-        result = step(given, *args, **kwargs)
+    def run(given, *context):
+        result = step(given, *context)
         if result is given:
             return result
         try:
@@ -151,6 +206,7 @@ def checked(step):
                 if after is not before:
                     verify(after)
                     _verify_new_ops(before, after)
+                    _verify_order(before, after, context[0].untouched if context else ())
             if isinstance(result, Pair):
                 _verify_pair(given, result)
             else:

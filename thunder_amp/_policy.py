@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from thunder_amp._paths import ModulePaths, join_paths
-from thunder_amp._spellings import CONVERSIONS, look_up, near, op_key, parse_dtype
+from thunder_amp._spellings import CONVERSIONS, dtype_name, look_up, near, op_key, parse_dtype
 
 Key = str | type  # a path, a glob, a class's name or an op's dotted name; or a module class
 ModuleStack = Sequence[tuple[str, type]]  # the modules being called, outermost first: (path, class)
@@ -86,7 +86,7 @@ class Policy(Mapping[Key, torch.dtype]):
 
     def to_dict(self) -> dict[str, str]:
         """Strings only, as for a YAML file. A class becomes its name."""
-        return {_label(key): str(dtype).removeprefix("torch.") for key, dtype in self._dtypes.items()}
+        return {_label(key): dtype_name(dtype) for key, dtype in self._dtypes.items()}
 
 
 def resolve(policy: Policy | None, op: Callable[..., Any], modules: ModuleStack, paths: ModulePaths) -> Override | None:

@@ -41,6 +41,10 @@ def near(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, list(dict.fromkeys(found))[:3]))}?" if found else ""
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def parse_dtype(value: object, key: str) -> torch.dtype:
     name = str(value).strip().lower().removeprefix("torch.")
     if name not in _DTYPES:

@@ -110,6 +110,7 @@ def test_a_result_is_an_ordinary_tensor():
     with torch.no_grad():
         for _ in range(4):
             expected = forward(compiled, x=x).clone()
+        doubled = forward(compiled, x=x * 2).clone()
         shared = forward(compiled, x=x).share_memory_()
         other_process = torch.empty(0, dtype=shared.dtype).set_(
             torch.UntypedStorage._new_shared_fd_cpu(*shared.untyped_storage()._share_fd_cpu_())
@@ -118,7 +119,7 @@ def test_a_result_is_an_ordinary_tensor():
         forward(compiled).view(torch.int16).numpy()
         forward(compiled).resize_(1024, WIDTH).zero_()
         forward(compiled).untyped_storage().resize_(0)
-        assert_same(forward(compiled, x=x * 2), forward(compiled, x=x * 2).clone(), 0)
+        assert_same(forward(compiled, x=x * 2), doubled, 0)
     assert_same(other_process.view(expected.shape), expected, 0)
 
 

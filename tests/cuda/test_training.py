@@ -8,7 +8,7 @@ import thunder_amp
 from tests.cuda import launches
 from tests.cuda.support import EXECUTORS, MODELS, needs_cuda, needs_nvfuser, randn
 from tests.helpers import ROUNDED, assert_like_eager, casts, gradients, regions
-from thunder_amp._fusion import batching
+from thunder_amp._transforms import batching
 
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error:.*runs unfused")]
 

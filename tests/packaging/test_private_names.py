@@ -22,8 +22,8 @@ IN_SOME_RELEASES = {"_cached_launcher", "_fsdp_param_groups", "_should_skip_dyna
 IN_SOME_RELEASES |= {"torch._inductor.runtime.static_cuda_launcher"}
 # A method of ours, and the end of one of our names. A module's method and an op happen to be called so too.
 ALSO_OURS = {"_apply", "_backward"}
-# These name a private module themselves. The first must run without the package.
-NAME_A_MODULE = {ROOT / "_patches/importing.py", ROOT / "_cache/threads.py"}
+# It runs before the package can be imported, so it names a private module itself.
+NAME_A_MODULE = {ROOT / "_patches/importing.py"}
 
 
 def private_attributes(*objects):
@@ -145,3 +145,14 @@ def test_this_torch_knows_the_names_of_members():
     used = {name for path in INSIDE for name in member_names(ast.parse(path.read_text()))}
     assert {"_dynamo_source", "_should_skip_dynamo", "_mp_policy"} <= used
     assert used - names_known_to_torch() - IN_SOME_RELEASES == set()
+
+
+def test_the_objects_that_we_look_into_have_their_members():
+    """The test above is content with a name that only a comment of torch's still has."""
+    leaf = torch.ones(1, requires_grad=True)
+    custom = torch.library.custom_op("names::sin", torch.sin, mutates_args=(), schema="(Tensor x) -> Tensor")
+    operators = torch.ops.aten.add, torch.ops.aten.add.Tensor, custom
+    modules = torch.nn.modules.module, torch.nn.Module(), torch.compile(torch.nn.Identity())
+    real = private_attributes(leaf, *operators, *modules) | modules[-1]._modules.keys()
+    for stem in ("modules", "tensors", "overloads"):
+        assert set(member_names(ast.parse((ROOT / f"_torch/{stem}.py").read_text()))) - real == set()

@@ -7,12 +7,21 @@ import torch
 from tests.backends import partitioned
 from tests.helpers import unfused
 from tests.verifier import checked
+from thunder_amp._ir import Trace
 from thunder_amp._jit import pipeline
-from thunder_amp._transforms.passes import on_each
+from thunder_amp._transforms.passes import Context, on_each
+
+CONTEXT = Context({}, "auto", select=lambda op: True, is_slow=lambda op: False, compile=None)
 
 
 class Reached(BaseException):
     """Ends the compilation."""
+
+
+def trace_of(build, inputs, results):
+    """Of the lines that a `Builder` has written by hand. Passes can be called on it with `CONTEXT`."""
+    ops, build.ops = build.ops, []
+    return Trace("computation", inputs, ops, results, build.names, "By hand")
 
 
 def captured(fn, *args):

@@ -11,13 +11,14 @@ from thunder_amp._cpu import isa, kernels
 from thunder_amp._cpu.attention import choose_attention
 from thunder_amp._cpu.batch_norm import split_batch_norms
 from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
-from thunder_amp._cpu.convolution import drop_unread_results, is_channels_last, use_channels_last
+from thunder_amp._cpu.casting_products import cast_in_products
+from thunder_amp._cpu.convolution import is_channels_last, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, widen_in_products
-from thunder_amp._cpu.small_batch import cast_in_products
+from thunder_amp._cpu.unread_results import drop_unread_results
 
 IMAGES = torch.ones(4, 64, 32, 32)
 

@@ -1,17 +1,34 @@
-"""Each pass that serves every device, called by itself on a small trace."""
+"""Each pass that needs no backend, called by itself on a small trace."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.passes.support import before_and_after, names
+from tests.passes.support import CONTEXT, before_and_after, names, trace_of
+from tests.verifier import BrokenTrace, checked, verify
+from thunder_amp._fusion import choose
 from thunder_amp._fusion.fusing import fuse
+from thunder_amp._fusion.views import merge_views
+from thunder_amp._ir import Op
+from thunder_amp._jit import pipeline
+from thunder_amp._transforms.autocast import emit_backward_casts
+from thunder_amp._transforms.batching import batch_casts
+from thunder_amp._transforms.freeing import delete_after_last_use
 from thunder_amp._transforms.grad_mode import restore_grad_mode
+from thunder_amp._transforms.linear import fold_views_into_products
 from thunder_amp._transforms.loss import fuse_losses
+from thunder_amp._transforms.masks import share_masks
 from thunder_amp._transforms.matmul import fold_batched_products
 from thunder_amp._transforms.simplifying import simplify
 from thunder_amp._transforms.weights import cache_weight_casts
+
+aten = torch.ops.aten
 
 CAST = "convert_element_type"
 
@@ -91,3 +108,78 @@ def test_an_uncached_weight_is_cast_just_before_its_product():
 
     _, after = before_and_after(fuse, chain, torch.ones(64, 64).bfloat16(), *map(nn.Parameter, torch.ones(2, 64, 64)))
     assert [name == "mm" for name in names(after)] == [False, True, False, True]
+
+
+def test_simplify_drops_views_that_undo_each_other_and_dead_code(build):
+    x = build.value([2, 3], torch.float32)
+    build.pointwise(aten.cos.default, x)
+    y = build.pointwise(aten.sin.default, build.transposed(build.transposed(x)))
+    (op,) = simplify(trace_of(build, [x], ((y,), ())), CONTEXT).ops
+    assert (op.target, op.reads) == (aten.sin.default, (x.name,))
+
+
+def test_a_value_is_deleted_after_its_last_use(build):
+    x = build.value([2], torch.float32)
+    first = build.pointwise(aten.sin.default, x)
+    trace = checked(delete_after_last_use)(trace_of(build, [x], (build.pointwise(aten.cos.default, first),)), CONTEXT)
+    verify(trace)
+    assert [op.sym.name for op in trace.ops] == ["sin", "cos", "python_del"]
+    with pytest.raises(BrokenTrace, match="after it is deleted"):
+        verify(trace.derive("", [*trace.ops, Op.call(aten.sin.default, (first,), build.like(x.meta))]))
+
+
+def test_casts_of_cuda_gradients_share_a_launch(build_for_cuda):
+    build = build_for_cuda
+    narrow = [build.value([2], torch.bfloat16) for _ in range(3)]
+    wide = [build.cast(x, torch.float32) for x in narrow]
+    trace = trace_of(build, narrow, (*wide[:2], build.pointwise(aten.sin.default, wide[2])))
+    batched = checked(batch_casts)(trace, CONTEXT)
+    assert [op.sym.name for op in batched.ops] == ["batched_cast0", "convert_element_type", "sin"]
+
+
+def test_a_transpose_and_a_cuda_product_become_one_linear(build, build_for_cuda):
+    def folded(build):
+        x, weight = build.value([4, 8], torch.bfloat16), build.value([2, 8], torch.bfloat16)
+        y = build.call(aten.mm.default, (x, build.transposed(weight)), build.value([4, 2], torch.bfloat16))
+        context = replace(CONTEXT, select=lambda op: None)
+        trace = checked(fold_views_into_products)(trace_of(build, [x, weight], (y,)), context)
+        return [op.sym.name for op in trace.ops]
+
+    assert folded(build_for_cuda) == ["linear"] and folded(build) == ["t", "mm"]
+
+
+def test_the_views_of_one_tensor_become_one_line():
+    def products(x):
+        first, second = x.unflatten(1, (2, 4)).unbind(1)
+        return first @ second.t()
+
+    before, after = before_and_after(merge_views, products, torch.ones(30, 8, dtype=torch.bfloat16))
+    assert sum(op.is_view for op in before.ops) == 3
+    assert [op.sym.name for op in after.ops] == ["views0", "mm"]
+
+
+def test_equal_masks_are_built_once():
+    def layers(x):
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, torch.ones(4, 4).tril().bool())
+        return x
+
+    before, after = before_and_after(share_masks, layers, torch.ones(1, 2, 4, 8))
+    assert [names(pair.forward).count("tril") for pair in (before, after)] == [3, 1]
+
+
+def test_a_checkpoints_backward_gets_its_casts():
+    def checkpointed(x, w):
+        return checkpoint(lambda x: (x @ w).sin(), x, use_reentrant=False)
+
+    x, w = torch.ones(2, 2), nn.Parameter(torch.ones(2, 2))
+    before, after = before_and_after(emit_backward_casts, checkpointed, x, w)
+    reasons = [[op.reason.text for op in pair.backward.ops if op.reason] for pair in (before, after)]
+    assert reasons == [[], ["cpu autocast runs matmul in bfloat16"] * 2]
+
+
+def test_each_pass_is_called_by_a_test_in_this_folder():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    called = set(re.findall(r"(?:before_and_after|checked)\(\s*(\w+)", tests))
+    listed = {step.__name__ for steps in (pipeline.lowering, pipeline.finishing) for step in steps(choose(None))}
+    assert len(listed) > 20 and listed - called == set()

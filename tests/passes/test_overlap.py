@@ -76,14 +76,17 @@ def test_layers_share_a_mask_unless_a_write_may_have_changed_it():
     assert_like_eager(scenario)
 
 
-def test_a_second_derivative_through_a_shared_mask():
-    def layers(x, positions):
-        return attend(attend(x, visible(positions)), visible(positions)) * x
+def test_a_second_derivative_beside_a_shared_mask():
+    """Torch has none for the attention kernel that takes the mask, so none passes through it."""
+
+    def layers(x, scale):
+        positions = torch.arange(4)
+        return attend(attend(x, visible(positions)), visible(positions)) * scale.sin()
 
     def scenario(jit):
-        x, scale = torch.randn(1, 2, 4, 8), torch.randn(8, requires_grad=True)
-        y = jit(lambda x, scale: layers(x, torch.arange(4)) * scale.sin())(x, scale)
-        (first,) = torch.autograd.grad(y.sum(), scale, create_graph=True)
+        fn, x, scale = jit(layers), torch.randn(1, 2, 4, 8), torch.randn(8, requires_grad=True)
+        (first,) = torch.autograd.grad(fn(x, scale).sum(), scale, create_graph=True)
+        assert fn is layers or count(fn, "where") == 1
         return first, gradients(first, scale)
 
     assert_like_eager(scenario)

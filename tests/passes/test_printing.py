@@ -18,7 +18,8 @@ def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():
     forward, backward = str(thunder.last_traces(model)[-1]), str(thunder.last_backward_traces(model)[-1])
     assert "= aten.addmm(" in forward and "= aten.sum.dim_IntList(" in backward and "# In 29\n" in forward
     assert max(len(line.partition("#")[0].rstrip()) for line in f"{forward}\n{backward}".splitlines()) <= WIDTH
-    assert max(map(len, str(thunder.last_prologue_traces(model)[-1]).splitlines())) <= 2 * WIDTH
+    prologue = str(thunder.last_prologue_traces(model)[-1])
+    assert max(map(len, f"{forward}\n{backward}\n{prologue}".splitlines())) <= 2 * WIDTH  # with the comments
 
 
 def test_a_prologue_has_no_addresses_and_no_double_negations():

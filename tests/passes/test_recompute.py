@@ -1,4 +1,6 @@
-"""What the backward works out again, in a trace whose sizes are symbols."""
+"""What the backward works out again."""
+
+import dataclasses
 
 import pytest
 import thunder
@@ -8,10 +10,42 @@ from torch import nn
 
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, gradients
-from tests.passes.support import before_and_after
+from tests.passes.support import CONTEXT, before_and_after, trace_of
+from tests.verifier import checked
 from thunder_amp._cpu import products
 from thunder_amp._ir import Number, Value
+from thunder_amp._transforms.passes import Pair
 from thunder_amp._transforms.recompute import recompute_cheap_values
+
+aten = torch.ops.aten
+
+
+def test_the_narrow_source_of_a_cast_is_saved(build):
+    x, grad = build.value([4], torch.float32), build.value([4], torch.float32)
+    narrow = build.call(aten.mm.default, (x, x), build.value([4], torch.bfloat16))
+    wide = build.cast(narrow, torch.float32)
+    forward = trace_of(build, [x], ((build.pointwise(aten.sin.default, wide),), (wide,)))
+    backward = trace_of(build, [wide, grad], (build.pointwise(aten.mul.Tensor, grad, wide),))
+    forward, backward = checked(recompute_cheap_values)(Pair(forward, backward), CONTEXT)
+    assert [value.name for value in forward.results[1]] == [narrow.name] and backward.ops[0].is_cast
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_beside_slow_products_the_rest_of_a_saved_views_base_is_used_too(build, is_slow):
+    x, grad = build.value([4, 4], torch.float32), build.value([4], torch.float32)
+    both = build.call(aten.mm.default, (x, x), build.like(x.meta))
+    first, second = (build.view(aten.select.int, (both, 0, i), build.like(grad.meta)) for i in range(2))
+    sine = build.pointwise(aten.sin.default, second)
+    forward = trace_of(build, [x], ((build.pointwise(aten.add.Tensor, first, sine),), (first, sine)))
+    result = build.pointwise(aten.mul.Tensor, build.pointwise(aten.mul.Tensor, grad, first), sine)
+    pair = Pair(forward, trace_of(build, [first, sine, grad], (result,)))
+    forward, _ = checked(recompute_cheap_values)(pair, dataclasses.replace(CONTEXT, is_slow=lambda op: is_slow))
+    assert {value.name for value in forward.results[1]} == ({both.name} if is_slow else {first.name, sine.name})
+
+
+def test_a_pair_with_nothing_to_work_out_again_stays_as_it_is():
+    before, after = before_and_after(recompute_cheap_values, torch.mm, torch.ones(2, 2), nn.Parameter(torch.ones(2, 2)))
+    assert after.forward is before.forward and after.backward is before.backward
 
 
 def saved_bytes(pair):

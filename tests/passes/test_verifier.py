@@ -1,34 +1,17 @@
-"""The verifier notices each kind of fault, and the passes that have no tests elsewhere, on traces written by hand."""
-
-import dataclasses
+"""The verifier notices each kind of fault, on traces written by hand."""
 
 import pytest
 import torch
 
 from tests.helpers import unfused
+from tests.passes.support import CONTEXT, trace_of
 from tests.real_results import with_checks
 from tests.verifier import BrokenTrace, checked, verify
-from thunder_amp._fusion.batching import batch_casts
-from thunder_amp._ir import Builder, Names, Op, Site, Trace, in_dependency_order
+from thunder_amp._ir import Trace, in_dependency_order
 from thunder_amp._jit import pipeline
-from thunder_amp._transforms.memory import delete_after_last_use
-from thunder_amp._transforms.passes import Context, Pair
-from thunder_amp._transforms.recompute import recompute_cheap_values
-from thunder_amp._transforms.simplifying import simplify
+from thunder_amp._transforms.passes import Pair
 
 aten = torch.ops.aten
-
-CONTEXT = Context({}, "auto", select=lambda op: True, is_slow=lambda op: False, compile=None)
-
-
-@pytest.fixture
-def build():
-    return Builder(Names(), Site(), torch.device("cpu"))
-
-
-def trace_of(build, inputs, results):
-    ops, build.ops = build.ops, []
-    return Trace("computation", inputs, ops, results, build.names, "By hand")
 
 
 def test_a_use_before_the_definition(build):
@@ -94,7 +77,7 @@ def test_writes_that_change_places(build):
     x, y = build.value([2], torch.float32), build.value([2], torch.float32)
     for target in (x, y):
         build.call(aten.zero_.default, (target,), None, mutates=(target.name,))
-    with pytest.raises(BrokenTrace, match="writes have changed"):
+    with pytest.raises(BrokenTrace, match="moved across"):
         checked(lambda trace, context: trace.derive("", trace.ops[::-1]))(trace_of(build, [x, y], ()), CONTEXT)
 
 
@@ -106,51 +89,43 @@ def test_a_write_to_an_input_that_a_pass_of_both_traces_drops(build):
         checked(lambda pair, context: Pair(pair.forward.derive("", []), None))(pair, CONTEXT)
 
 
-def test_simplify_drops_views_that_undo_each_other_and_dead_code(build):
-    x = build.value([2, 3], torch.float32)
-    build.pointwise(aten.cos.default, x)
-    y = build.pointwise(aten.sin.default, build.transposed(build.transposed(x)))
-    (op,) = simplify(trace_of(build, [x], ((y,), ())), CONTEXT).ops
-    assert (op.target, op.reads) == (aten.sin.default, (x.name,))
+def in_the_backward(change, build, inputs, result):
+    """Runs a pass that makes `change` to the ops of a backward."""
+    pair = Pair(Trace("computation", [], [], ((), ()), build.names, "By hand"), trace_of(build, inputs, (result,)))
+    backward = pair.backward.derive("", change(pair.backward.ops))
+    return checked(lambda pair, context: Pair(pair.forward, backward))(pair, CONTEXT)
 
 
-def test_the_narrow_source_of_a_cast_is_saved(build):
-    x, grad = build.value([4], torch.float32), build.value([4], torch.float32)
-    narrow = build.call(aten.mm.default, (x, x), build.value([4], torch.bfloat16))
-    wide = build.cast(narrow, torch.float32)
-    forward = trace_of(build, [x], ((build.pointwise(aten.sin.default, wide),), (wide,)))
-    backward = trace_of(build, [wide, grad], (build.pointwise(aten.mul.Tensor, grad, wide),))
-    forward, backward = checked(recompute_cheap_values)(Pair(forward, backward), CONTEXT)
-    assert [value.name for value in forward.results[1]] == [narrow.name] and backward.ops[0].is_cast
-
-
-@pytest.mark.parametrize("is_slow", [False, True])
-def test_beside_slow_products_the_rest_of_a_saved_views_base_is_used_too(build, is_slow):
-    x, grad = build.value([4, 4], torch.float32), build.value([4], torch.float32)
-    both = build.call(aten.mm.default, (x, x), build.like(x.meta))
-    first, second = (build.view(aten.select.int, (both, 0, i), build.like(grad.meta)) for i in range(2))
-    sine = build.pointwise(aten.sin.default, second)
-    forward = trace_of(build, [x], ((build.pointwise(aten.add.Tensor, first, sine),), (first, sine)))
-    result = build.pointwise(aten.mul.Tensor, build.pointwise(aten.mul.Tensor, grad, first), sine)
-    pair = Pair(forward, trace_of(build, [first, sine, grad], (result,)))
-    forward, _ = checked(recompute_cheap_values)(pair, dataclasses.replace(CONTEXT, is_slow=lambda op: is_slow))
-    assert {value.name for value in forward.results[1]} == ({both.name} if is_slow else {first.name, sine.name})
-
-
-def test_a_value_is_deleted_after_its_last_use(build):
+@pytest.mark.parametrize(
+    ("order", "problem"),
+    [
+        ([0, 2, 1, 3], "moved across"),  # a read and a write
+        ([0, 1, 3, 2], "moved across"),  # two writes
+        ([0, 1, 3], "a write has gone"),
+    ],
+)
+def test_a_change_in_what_is_seen_of_a_temporary(build, order, problem):
     x = build.value([2], torch.float32)
-    first = build.pointwise(aten.sin.default, x)
-    trace = delete_after_last_use(trace_of(build, [x], (build.pointwise(aten.cos.default, first),)))
-    verify(trace)
-    assert [op.sym.name for op in trace.ops] == ["sin", "cos", "python_del"]
-    with pytest.raises(BrokenTrace, match="after it is deleted"):
-        verify(trace.derive("", [*trace.ops, Op.call(aten.sin.default, (first,), build.like(x.meta))]))
+    y = build.pointwise(aten.cos.default, x)
+    build.pointwise(aten.sin.default, y)
+    for write in (aten.zero_.default, aten.exp_.default):
+        result = build.like(y.meta)
+        build.call(write, (y,), result, mutates=(y.name,), views={result.name: y.name})
+    with pytest.raises(BrokenTrace, match=problem):
+        in_the_backward(lambda ops: [ops[index] for index in order], build, [x], y)
 
 
-def test_casts_of_cuda_gradients_share_a_launch():
-    build = Builder(Names(), Site(), torch.device("cuda", 0))
-    narrow = [build.value([2], torch.bfloat16) for _ in range(3)]
-    wide = [build.cast(x, torch.float32) for x in narrow]
-    trace = trace_of(build, narrow, (*wide[:2], build.pointwise(aten.sin.default, wide[2])))
-    batched = checked(batch_casts)(trace, CONTEXT)
-    assert [op.sym.name for op in batched.ops] == ["batched_cast0", "convert_element_type", "sin"]
+@pytest.mark.parametrize(
+    ("target", "is_view", "problem"),
+    [
+        (aten.alias.default, False, "is not new"),
+        (aten.sin.default, True, "is no view"),
+        (aten.sin_.default, True, "its write"),
+    ],
+)
+def test_a_new_op_that_misstates_its_memory(build, target, is_view, problem):
+    x, y = (build.value([2], torch.float32) for _ in range(2))
+    trace = trace_of(build, [x], ())
+    build.call(target, (x,), y, views={y.name: x.name} if is_view else {})
+    with pytest.raises(BrokenTrace, match=problem):
+        checked(lambda trace, context: trace.derive("", build.ops))(trace, CONTEXT)

@@ -41,7 +41,7 @@ class _Pruner:
         is_pure = not (op.keep or op.mutates or is_written)
         if is_pure and sources and sources <= self._absent and all(isinstance(x, Value) for x in op.outputs):
             self._unmade.update(op.writes)
-        elif is_pure and op.target is aten.add.Tensor and not op.kwargs and _is_whole(terms, op.output):
+        elif is_pure and op.target is aten.add.Tensor and not op.kwargs and _is_the_only_term(terms, op.output):
             self._rename(op.output, terms[0])
         else:
             for x in op.renamed(self._renames).inputs:
@@ -71,7 +71,7 @@ class _Pruner:
         self._renames[old.name] = self._renames.get(new.name, new)
 
 
-def _is_whole(terms: list[object], total: Value) -> bool:
+def _is_the_only_term(terms: list[object], total: Value) -> bool:
     return len(terms) == 1 and isinstance(terms[0], Value) and terms[0].meta == total.meta
 
 

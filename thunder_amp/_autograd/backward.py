@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from thunder_amp._autograd.nodes import CallState, Node, NodeGraph
-from thunder_amp._autograd.passes import run_node
 from thunder_amp._autograd.pieces import cut
 from thunder_amp._autograd.replay import Held, Sources
 from thunder_amp._autograd.runner import CompileKernels, Finish, Runner
+from thunder_amp._autograd.runs import run_node
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, Trace
 from thunder_amp._torch.autograd import direct_apply, place_in_graph

@@ -61,7 +61,7 @@ class NodeGraph:
 class CallState:
     """What the nodes of one call share. It must not lead back to them: nothing could collect that cycle."""
 
-    __slots__ = ("graph", "late", "weights", "nodes", "outputs", "places", "meetings", "passes")
+    __slots__ = ("graph", "late", "weights", "nodes", "outputs", "places", "meetings", "runs")
 
     def __init__(self, graph: NodeGraph, late: list[Any], weights: list[Any]) -> None:
         self.graph, self.late, self.weights = graph, late, weights
@@ -69,7 +69,7 @@ class CallState:
         self.outputs: dict[int, weakref.ref[Tensor]] = {}
         self.places: dict[int, weakref.ref[Tensor]] = {}  # in the graph, of outputs that the function hooks
         self.meetings: Meetings | None = None  # from the first replay on
-        self.passes: dict[int, Any] = {}  # by the id of the running backward
+        self.runs: dict[int, Any] = {}  # by the id of the running backward
 
 
 def saved_by_node(ctx: Any) -> tuple[list[Any], list[Any]]:

@@ -10,14 +10,13 @@ from thunder_amp._torch.tensors import write_count
 
 from .changing import Changing, step_count
 from .recall import Recall
-from .records import Shortcut
+from .records import COPY_IN_SHORTCUT, VERSION_IN_SHORTCUT, Shortcut
 from .request import Lifetime, Pooled, Request
 from .store import STORE
 from .streams import is_capturing
 from .watch import is_marked
 
 _MOST_RECALLS = 1024
-_VERSION = 7  # its place in a shortcut
 
 
 class CachedCasts:
@@ -66,7 +65,7 @@ class CachedCasts:
             if shortcut is None:
                 missing.append(position)
             else:
-                copies[position] = shortcut[0]
+                copies[position] = shortcut[COPY_IN_SHORTCUT]
         STORE.hits += len(positions) - len(missing)
         if not missing:
             return cast(list[Shortcut], found)
@@ -96,7 +95,7 @@ class CachedCasts:
 
     def _remember(self, key: tuple[int, ...], weights: Sequence[Tensor], shortcuts: list[Shortcut]) -> None:
         # A recall can take no weight twice, and none that lacks a version counter.
-        if not key or len(set(key)) < len(key) or any(shortcut[_VERSION] is None for shortcut in shortcuts):
+        if not key or len(set(key)) < len(key) or any(shortcut[VERSION_IN_SHORTCUT] is None for shortcut in shortcuts):
             return
         with STORE.lock:
             if all(lookup(x) is shortcut for lookup, x, shortcut in zip(self._lookups, key, shortcuts, strict=True)):

@@ -33,6 +33,7 @@ Shortcut = tuple[
     int | None,
     Unchanged | None,
 ]
+COPY_IN_SHORTCUT, VERSION_IN_SHORTCUT = 0, 7
 Shortcuts = dict[int, Shortcut]  # by the weight's id
 
 
@@ -69,11 +70,12 @@ class WeightEntry:
     used_again: bool = False  # this value, at any time
 
     def form_for(self, request: Request) -> Form:
-        family = request.layout and request.layout.family
-        kin = (
-            form for form in self.copies if family and form[0] is request.dtype and form[1] and form[1].family == family
-        )
-        return next(kin, (request.dtype, request.layout))
+        """A copy in any layout of the request's family serves it."""
+        if request.layout and request.layout.family:
+            for dtype, layout in self.copies:
+                if dtype is request.dtype and layout and layout.family == request.layout.family:
+                    return dtype, layout
+        return request.dtype, request.layout
 
 
 @dataclass(eq=False, slots=True)

@@ -11,9 +11,10 @@ import threading
 import traceback
 from types import CodeType, FrameType, ModuleType
 
-_TORCH_NAMES = ("torch", "nn", "Tensor")
+from thunder_amp._torch.homes import COMPILE_WORKERS
+
 # Their threads compile, or wait in a way that no name on the line shows.
-_BYSTANDERS = ("thunder_amp.", "torch._inductor.compile_worker.")
+_BYSTANDERS = ("thunder_amp.", f"{COMPILE_WORKERS}.")
 _WAITS = frozenset({"sleep", "input", "acquire", "wait", "recv", "accept"})
 
 
@@ -42,14 +43,15 @@ def _is_busy(innermost: FrameType, bystanders: tuple[str, ...]) -> bool:
     if innermost.f_lineno in _waiting_lines(innermost.f_code):
         return False
     is_starting = all(frame.f_globals is vars(threading) for frame in stack)
-    return is_starting or any(_is_torchs(innermost.f_globals.get(name)) for name in _TORCH_NAMES)
+    return is_starting or any(map(_is_torchs, list(innermost.f_globals.values())))
 
 
 def _is_torchs(value: object) -> bool:
-    if not isinstance(value, (ModuleType, type)):
+    kind = type(value)  # `isinstance` would wake a lazy proxy
+    if not issubclass(kind, (ModuleType, type)):
         return False
-    module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-    return module.partition(".")[0] == "torch"
+    module = getattr(value, "__name__" if issubclass(kind, ModuleType) else "__module__", "")
+    return str(module).partition(".")[0] == "torch"
 
 
 @functools.lru_cache(maxsize=256)

@@ -32,7 +32,7 @@ from thunder_amp._ir import Handle, Named, Names, Number, Op, Site, Trace, Value
 from thunder_amp._torch.dispatch import no_function_modes
 
 
-class Session(Protocol):
+class AssemblyHost(Protocol):
     """What the assembly needs of the capture that ran the function."""
 
     names: Names
@@ -54,7 +54,7 @@ def _invoke(fn: Callable[..., Any], causes: list[torch.Tensor], *args: Any) -> N
 
 
 class Assembly:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: AssemblyHost) -> None:
         self.session, self.names, self.fakes, self.recorder = session, session.names, session.fakes, session.recorder
         self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
         self.outputs = ending.TraceOutputs(self.recorder, self._variable_of)

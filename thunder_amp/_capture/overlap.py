@@ -44,8 +44,8 @@ class StillApart:
         return is_apart
 
 
-def _is_whole(source: Input) -> bool:
-    """Whether it holds integers or bools."""
+def _holds_integers(source: Input) -> bool:
+    """Bools count too."""
     dtype = source.value.meta.dtype
     return not (dtype.is_floating_point or dtype.is_complex)
 
@@ -68,7 +68,9 @@ def guard_untouched(
     for op in ops:
         if written:
             bases = by_name.keys() & map(storages.base, op.reads)
-            read |= {name for name in bases if (op.is_wanted_cast and name in weights) or _is_whole(by_name[name])}
+            read |= {name for name in bases if _holds_integers(by_name[name])}
+            if op.is_wanted_cast:
+                read |= bases & weights.keys()
         written.update({name: by_name[name] for name in map(storages.base, op.mutates) if name in by_name})
     others = {name: x for name, x in by_name.items() if name in read and name not in written}
     sides = [*written.values()], [*others.values()]

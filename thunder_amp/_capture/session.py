@@ -34,11 +34,12 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Names, Op, Site, leaves
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import ModuleStack, Policy
-from thunder_amp._state import ThreadState, unobserved
+from thunder_amp._state import ThreadState
 from thunder_amp._torch.autograd import outside_functorch
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.flags import Flags
 from thunder_amp._torch.tensors import write_count
+from thunder_amp._unobserved import unobserved
 
 
 def capture(

@@ -3,7 +3,8 @@
 from thunder_amp._cpu.attention import choose_attention
 from thunder_amp._cpu.batch_norm import split_batch_norms
 from thunder_amp._cpu.buffers import reserve_buffers, use_buffers
-from thunder_amp._cpu.convolution import drop_unread_results, use_channels_last
+from thunder_amp._cpu.casting_products import cast_in_products
+from thunder_amp._cpu.convolution import use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
@@ -11,7 +12,7 @@ from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
 from thunder_amp._cpu.native import with_quick_rounding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long, widen_in_products
-from thunder_amp._cpu.small_batch import cast_in_products
+from thunder_amp._cpu.unread_results import drop_unread_results
 from thunder_amp._transforms import BackendPasses, on_each
 
 __all__ = ["LEAST_WORK", "PASSES", "has_native_products", "with_quick_rounding"]

@@ -77,13 +77,9 @@ def _column_major(weight: Tensor) -> Tensor:
     return _buffers.in_huge_pages(weight.new_empty(weight.shape[::-1])).copy_(weight.t()).t()
 
 
-# By whether the product takes the weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.
-PACKED = {
-    True: Layout("packed", lambda weight: onednn.pack_matrix(weight), family="transposed"),
-    False: Layout("transposed and packed", lambda weight: onednn.pack_matrix(weight.t()), family="as it is"),
-}
-# The elements that one output sums lie side by side.
-BY_OUTPUT = {
-    True: Layout("row-major", Tensor.contiguous, family="transposed"),
-    False: Layout("column-major", _column_major, family="as it is"),
-}
+# A product takes its weight transposed, as nn.Linear does, or as it is, as GPT-2's Conv1D does.
+PACKED_FOR_TRANSPOSED = Layout("packed", lambda weight: onednn.pack_matrix(weight), family="transposed")
+PACKED_FOR_PLAIN = Layout("transposed and packed", lambda weight: onednn.pack_matrix(weight.t()), family="as it is")
+# In these, the elements that one output sums lie side by side.
+ROW_MAJOR = Layout("row-major", Tensor.contiguous, family="transposed")
+COLUMN_MAJOR = Layout("column-major", _column_major, family="as it is")

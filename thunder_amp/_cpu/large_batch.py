@@ -113,7 +113,7 @@ def _described(factor: Tensor | Windows) -> tuple[int, ...] | None:
     return (*factor.stride(), *[0] * 13) if 1 in factor.stride() else None
 
 
-class _Call(NamedTuple):
+class _PreparedProduct(NamedTuple):
     is_alike: Callable[..., bool]
     problem: bytes
     layout: tuple[Any, ...]  # of the result
@@ -132,7 +132,7 @@ def as_kernel(count: int) -> Callable[[Arrangement], Callable[..., Tensor]]:
     absent = [0] * (_OPERANDS - count)
 
     def decorate(arrange: Arrangement) -> Callable[..., Tensor]:
-        calls: dict[tuple[Any, ...], _Call] = {}
+        calls: dict[tuple[Any, ...], _PreparedProduct] = {}
 
         @needs_library
         @functools.wraps(arrange)
@@ -151,7 +151,8 @@ def as_kernel(count: int) -> Callable[[Arrangement], Callable[..., Tensor]]:
                 if given == [native.address(x) for x in product.operands]:  # none was copied
                     if len(calls) >= _MOST_REMEMBERED:
                         calls.clear()
-                    calls[key] = _Call(likeness_test(tensors), problem, (result.shape, result.stride(), result.dtype))
+                    layout = result.shape, result.stride(), result.dtype
+                    calls[key] = _PreparedProduct(likeness_test(tensors), problem, layout)
             return result
 
         return kernel

@@ -161,11 +161,13 @@ def arrange_weights(pair: Pair, context: Context) -> Pair:
                 for op in products
             )
             widens = isa.WIDENS and copy.meta.dtype is torch.bfloat16  # then ours is the faster for any size
-            return (kernels.BY_OUTPUT if is_small or widens else kernels.PACKED)[transposed]
+            if is_small or widens:
+                return kernels.ROW_MAJOR if transposed else kernels.COLUMN_MAJOR
+            return kernels.PACKED_FOR_TRANSPOSED if transposed else kernels.PACKED_FOR_PLAIN
         if transposed or copy.meta.strides[0] == 1:
             return None
         renames[copy.name] = Value(copy.name, replace(copy.meta, strides=(1, copy.meta.shape[0])))
-        return kernels.BY_OUTPUT[False]
+        return kernels.COLUMN_MAJOR
 
     for op in trace.ops:
         if isinstance(op.target, CachedCasts) and any(layouts := [choose(copy) for copy in op.output]):

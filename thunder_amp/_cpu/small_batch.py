@@ -8,22 +8,17 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
-from thunder_amp._cache import CachedCasts
 from thunder_amp._cpu import isa, large_batch, native
-from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced
+from thunder_amp._ir import Value
 from thunder_amp._torch import onednn
 from thunder_amp._torch.modes import in_dual_level
 from thunder_amp._torch.plain import are_plain, likeness_test
-from thunder_amp._transforms import Context, Pair, aligned, is_linear, rejoined
-
-aten = torch.ops.aten
 
 _MOST_ROWS = 64  # as in small_batch.cpp
 _LINEAR = struct.Struct("9q")  # its `Linear`
@@ -77,7 +72,7 @@ def linear(x: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
     return large_batch.large_mm(x, copy.t(), bias) if out is None else out
 
 
-class _Call(NamedTuple):
+class _LastLinear(NamedTuple):
     is_alike: Callable[..., bool]
     kernel: Any
     rows: int
@@ -96,7 +91,7 @@ class CachedLinear:
 
     def __init__(self, transposed: bool) -> None:
         self._transposed = transposed
-        self._last: _Call | None = None
+        self._last: _LastLinear | None = None
 
     def __call__(self, x: Tensor, copy: Tensor, *bias: Tensor) -> Tensor:
         if copy.is_mkldnn:
@@ -113,7 +108,8 @@ class CachedLinear:
         by_output = copy if self._transposed else copy.t()
         library = None if _is_large(x, by_output) else _usable_for_linear(x, by_output, *bias)
         if library is not None:
-            self._last = _Call(likeness_test((x, copy, *bias)), library.linear, x.shape[0], x.shape[1], len(by_output))
+            sizes = x.shape[0], x.shape[1], len(by_output)
+            self._last = _LastLinear(likeness_test((x, copy, *bias)), library.linear, *sizes)
         return linear(x, by_output, bias[0] if bias else None)
 
 
@@ -147,50 +143,3 @@ def suits(batch: Value, weight: Value) -> bool:
     is_small = meta.example_shape[0] <= _MOST_ROWS and weight.meta.numel >= _LEAST_ELEMENTS
     is_plain = meta.device.type == "cpu" and meta.dtype is torch.bfloat16 and meta.contiguous and weight.meta.contiguous
     return is_small and is_plain and isa.HAS_OWN_KERNELS
-
-
-def cast_in_products(pair: Pair, context: Context) -> Pair:
-    """Needs the weight cache's look-ups. A weight that one small batch meets may then reach its product uncast."""
-    if pair.backward is None or Storages.INPUTS in Storages(pair.forward).mutated:
-        return pair
-    forward, backward = aligned(pair)
-    flow, saved = Flow(forward), {x.name for x in forward.results[1]}
-    changed: dict[Op, list[Op]] = {}
-    for lookup in forward.ops:
-        if not isinstance(lookup.target, CachedCasts):
-            continue
-        requests, copies = list(lookup.target.requests), list(lookup.output)
-        for index, copy in enumerate(lookup.output):
-            if (found := _only_product(copy, flow, forward)) is None:
-                continue
-            view, product = found
-            build = Builder(forward.namer, product.site, copy.meta.device)
-            requests[index], copies[index] = replace(requests[index], may_be_uncast=True), build.like(copy.meta)
-            keeps_copy = not saved.isdisjoint((copy.name, view.output.name))
-            args = product.args[-2], copies[index], product.args[0] if len(product.args) == 3 else None, keeps_copy
-            build.call(casting_linear, args, (product.output, copy if keeps_copy else None))
-            changed |= {view: [], product: [*build.ops, view] if keeps_copy else build.ops}
-        if requests != list(lookup.target.requests):
-            changed[lookup] = [lookup.from_bsym(target=lookup.target.asking(requests), output=copies)]
-    if not changed or backward is None:
-        return pair
-    return rejoined(
-        "Casts of weights in their products", Pair(forward, backward), replaced(forward, changed), backward.ops
-    )
-
-
-def _only_product(copy: Value, flow: Flow, forward: Trace) -> tuple[Op, Op] | None:
-    """The transposition of a weight's copy and the product with it, if the forward does nothing else with them."""
-
-    def only_reader(value: Value) -> Op | None:
-        readers = [op for op in flow.readers(value) if op is not forward.end]
-        return readers[0] if len(readers) == 1 else None
-
-    if (view := only_reader(copy)) is None or view.target is not aten.t.default or len(copy.meta.shape) != 2:
-        return None
-    product = only_reader(view.output)
-    if product is None or not is_linear(product):
-        return None
-    x, weight = product.args[-2:]
-    is_plain = weight.name == view.output.name != x.name and copy.meta.example_shape[1] % 2 == 0
-    return (view, product) if is_plain and suits(x, copy) else None

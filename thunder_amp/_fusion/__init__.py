@@ -1,7 +1,6 @@
 """Gathers ops into regions and runs them, with whichever backends are registered."""
 
 from thunder_amp._fusion.backend import Backend, Kernel, portable
-from thunder_amp._fusion.batching import batch_casts
 from thunder_amp._fusion.builds import (
     Build,
     after_compiling,
@@ -13,7 +12,7 @@ from thunder_amp._fusion.builds import (
 from thunder_amp._fusion.fusible import FUSIBLE, PRODUCTS
 from thunder_amp._fusion.fusing import fuse
 from thunder_amp._fusion.partition import kernel_order
-from thunder_amp._fusion.registry import choose, is_known, is_stand_in, register, thunder_executor
+from thunder_amp._fusion.registry import choose, is_known, is_ours_alone, register, thunder_executor
 from thunder_amp._fusion.selection import Selector
 from thunder_amp._fusion.store import Slot, is_store_empty, own_code
 from thunder_amp._fusion.views import Views, merge_views
@@ -30,7 +29,6 @@ __all__ = [
     "Views",
     "after_compiling",
     "are_more_coming",
-    "batch_casts",
     "choose",
     "compile_together",
     "fuse",
@@ -38,7 +36,7 @@ __all__ = [
     "in_worker",
     "is_forbidden",
     "is_known",
-    "is_stand_in",
+    "is_ours_alone",
     "is_store_empty",
     "kernel_order",
     "merge_views",

@@ -18,7 +18,7 @@ _TORCH = ("torch", "python", "sdpa", "cudnn")
 
 def register(backend: Backend, *, by_default: bool = True) -> None:
     """Make a backend known to `executors=`. Those registered first are preferred."""
-    _BACKENDS[backend.name] = backend
+    _BACKENDS[_name(backend)] = backend
     if by_default:
         _DEFAULTS.append(backend)
 
@@ -29,8 +29,11 @@ def thunder_executor(name: str) -> thunder.extend.Executor:
     return thunder.extend.Executor(name)
 
 
-def is_stand_in(executor: Any) -> bool:
-    return any(executor is thunder_executor(name) for name in _BACKENDS)
+def is_ours_alone(executor: Any) -> bool:
+    """Whether this name or executor stands for a backend, and would mean nothing to stock Thunder."""
+    if isinstance(executor, str):
+        return executor in _BACKENDS and thunder.extend.get_executor(executor) is None
+    return any(executor is thunder_executor(backend.name) for backend in _BACKENDS.values())
 
 
 def _name(executor: Any) -> str:

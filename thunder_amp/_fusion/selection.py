@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
-
 from thunder_amp._fusion.backend import Backend
 from thunder_amp._fusion.fusible import PRODUCTS
 from thunder_amp._ir import FLOAT_PREFIX, Number, Op, Value, map_leaves
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.tracing import FakeTensorMode
+from thunder_amp._unobserved import plain_tensors
 
 
 @functools.cache
@@ -66,8 +64,5 @@ class Selector:
 
 def _example(value: Any) -> Any:
     if isinstance(value, Value):
-        meta = value.meta
-        return torch.empty_strided(
-            meta.example_shape, list(map(_example, meta.strides)), dtype=meta.dtype, device=meta.device
-        )
+        return value.meta.example()
     return value.example if isinstance(value, Number) else value

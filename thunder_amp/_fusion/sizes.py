@@ -53,22 +53,22 @@ class _Splitter(ast.NodeTransformer):
         return node if node.id in SIZE_FUNCTIONS or hasattr(builtins, node.id) else self._term(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        is_term = isinstance(node.op, (ast.FloorDiv, ast.Mod)) and _is_whole(node)
+        is_term = isinstance(node.op, (ast.FloorDiv, ast.Mod)) and _is_always_int(node)
         return self._term(node) if is_term else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        return self._term(node) if _is_whole(node) else self.generic_visit(node)
+        return self._term(node) if _is_always_int(node) else self.generic_visit(node)
 
 
-def _is_whole(node: ast.expr) -> bool:
+def _is_always_int(node: ast.expr) -> bool:
     """Whether it is an int, whatever its symbols are."""
     if isinstance(node, ast.Call):
         function = ast.unparse(node.func)
-        return function in _ROUNDINGS or (function in ("max", "min") and all(map(_is_whole, node.args)))
+        return function in _ROUNDINGS or (function in ("max", "min") and all(map(_is_always_int, node.args)))
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
-        return _is_whole(node.left) and isinstance(node.right, ast.Constant) and _is_whole(node.right)
+        return _is_always_int(node.left) and isinstance(node.right, ast.Constant) and _is_always_int(node.right)
     if isinstance(node, ast.BinOp):
-        return not isinstance(node.op, ast.Div) and _is_whole(node.left) and _is_whole(node.right)
+        return not isinstance(node.op, ast.Div) and _is_always_int(node.left) and _is_always_int(node.right)
     if isinstance(node, ast.UnaryOp):
-        return _is_whole(node.operand)
+        return _is_always_int(node.operand)
     return isinstance(node, ast.Name) or (isinstance(node, ast.Constant) and type(node.value) is int)

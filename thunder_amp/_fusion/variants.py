@@ -17,10 +17,10 @@ from thunder_amp._fusion.body import Body
 from thunder_amp._fusion.builds import Build, in_thread, is_forbidden, settle
 from thunder_amp._fusion.worker import in_worker, torch_settings
 from thunder_amp._interrupts import interrupts_held
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import python_dispatcher
 from thunder_amp._torch.graphs import record_graph
 from thunder_amp._torch.tracing import FakeTensorMode, LocalSource
+from thunder_amp._unobserved import plain_tensors
 
 
 class Compiled(NamedTuple):

@@ -11,9 +11,9 @@ import torch
 
 from thunder_amp._capture import written_by
 from thunder_amp._ir import tensors_in
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
 from thunder_amp._torch.storage import storage_of
+from thunder_amp._unobserved import plain_tensors
 
 _LARGEST_CONTAINER = 10_000  # a longer one is a data set, not state
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from thunder_amp._policy import Policy
+from thunder_amp._spellings import dtype_name
 
 WORST_SHOWN = 8  # rows of a table that has the worst first
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
@@ -118,12 +119,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, torch.dtype) or (isinstance(value, float) and not math.isfinite(value)):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     return value
 
 
 def short(dtype: torch.dtype | None) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     return _SHORT.get(name, name)
 
 

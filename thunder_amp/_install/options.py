@@ -7,7 +7,7 @@ from typing import Any
 import thunder
 from thunder.extend import TemporaryExecutor
 
-from thunder_amp._fusion import is_known, is_stand_in
+from thunder_amp._fusion import is_known, is_ours_alone
 from thunder_amp._install.transforms import needs_thunders_symbols, prunes_the_prologue
 from thunder_amp._jit import OUR_OPTIONS, is_option
 from thunder_amp._transforms import AutocastTransform
@@ -53,7 +53,7 @@ def for_stock(options: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in options.items() if name not in OUR_OPTIONS}
     kept["transforms"] = [x for x in _listed(kept.get("transforms")) if not isinstance(x, AutocastTransform)]
     if executors := _listed(kept.get("executors")):
-        others = [x for x in executors if x is not None and x != "inductor" and not is_stand_in(x)]
+        others = [x for x in executors if x is not None and not is_ours_alone(x)]
         defaults = thunder.get_default_executors() if len(others) < len(executors) else ()
         kept["executors"] = list(dict.fromkeys((*defaults, *others)))
     return kept

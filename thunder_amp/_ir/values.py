@@ -139,6 +139,11 @@ class TensorMeta:
     def example_shape(self) -> tuple[int, ...]:
         return tuple(map(_example, self.shape))
 
+    def example(self) -> torch.Tensor:
+        """An empty tensor like that of the call that was traced. Ask for it under a fake mode."""
+        strides = tuple(map(_example, self.strides))
+        return torch.empty_strided(self.example_shape, strides, dtype=self.dtype, device=self.device)
+
     @property
     def numel(self) -> int:
         """For varying sizes, that of the call that was traced."""

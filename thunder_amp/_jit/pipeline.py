@@ -8,7 +8,7 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._fusion import Backend, Selector, after_compiling, batch_casts, fuse, kernel_order, merge_views
+from thunder_amp._fusion import Backend, Selector, after_compiling, fuse, kernel_order, merge_views
 from thunder_amp._ir import SIZE_FUNCTIONS, Op, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import (
@@ -18,9 +18,10 @@ from thunder_amp._transforms import (
     PairPass,
     TracePass,
     adopt,
+    batch_casts,
     cache_weight_casts,
     delete_after_last_use,
-    emit_casts,
+    emit_backward_casts,
     fold_batched_products,
     fold_views_into_products,
     fuse_losses,
@@ -31,7 +32,6 @@ from thunder_amp._transforms import (
     share_masks,
     simplify,
     uses_of,
-    wants_casts,
 )
 
 # CPython maps a new chunk of its frame stack whenever a call crosses the end of the last, and unmaps it on return.
@@ -64,6 +64,7 @@ class Steps(list[Any]):
 def lowering(backends: Sequence[Backend]) -> list[PairPass]:
     """From torch calls to the ATen ops that will run. These passes see the forward and the backward together."""
     return [
+        emit_backward_casts,
         on_each(simplify),
         share_masks,
         restore_grad_mode,
@@ -84,13 +85,13 @@ def finishing(backends: Sequence[Backend]) -> list[TracePass]:
         batch_casts,
         *(step for backend in backends for step in backend.passes.after_fusion),
         merge_views,
+        delete_after_last_use,
     ]
 
 
-def _choose_kernels(steps: Steps, context: Context, backends: Sequence[Backend], take_inputs: bool = False) -> None:
+def _choose_kernels(steps: Steps, context: Context, backends: Sequence[Backend]) -> None:
     for step in finishing(backends):
         steps.add(step(steps[-1], context))
-    steps.add(delete_after_last_use(steps[-1], take_inputs=take_inputs))
 
 
 def _compile_body(backends: Sequence[Backend], background: bool, body: Trace, context: Context) -> Callable[..., Any]:
@@ -114,8 +115,6 @@ class Pipeline:
         self.forward = Steps([capture.forward])
         self.backward = Steps([] if capture.backward is None else [capture.backward])
         self._apply_transforms(prologue, epilogue)
-        if capture.backward is not None and wants_casts(capture.backward):  # a checkpoint's, or a custom Function's
-            self.backward.add(emit_casts(capture.backward))
         pair = Pair(self.forward[-1], self.backward[-1] if self.backward else None)
         for step in lowering(backends):
             pair = step(pair, self._context)
@@ -140,8 +139,8 @@ class Pipeline:
     def backward_order(self) -> list[Op]:
         return kernel_order(self.backward[-1], self._context.select)
 
-    def finish(self, steps: Steps, take_inputs: bool = False) -> None:
-        _choose_kernels(steps, self._context, self._backends, take_inputs)
+    def finish(self, steps: Steps, takes_inputs: bool = False) -> None:
+        _choose_kernels(steps, replace(self._context, takes_inputs=takes_inputs), self._backends)
         for transform in self._options.transforms:
             steps.add(
                 transform.transform_trace_post_optimization(steps[-1], executors_list=self._options.data.executors_list)

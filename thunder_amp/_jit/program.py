@@ -22,7 +22,7 @@ from thunder_amp._torch.tensors import is_view
 
 def _finish(pipeline: Pipeline, traces: Sequence[Trace]) -> Steps:
     steps = Steps(traces)
-    pipeline.finish(steps, take_inputs=True)
+    pipeline.finish(steps, takes_inputs=True)
     return steps
 
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 from looseversion import LooseVersion
 
-TESTED_TORCH = ("2.10", "2.11", "2.13", "2.14", "2.15")
+SUPPORTED_TORCH = ("2.10", "2.11", "2.13", "2.14", "2.15")
 
 NVFUSER_REQUIREMENT = (
     "nvFuser's wheels (nvfuser-cu128-torch210, nvfuser-cu130-torch210) need torch 2.10 built for the same CUDA, "
@@ -30,9 +30,9 @@ LINEAR_KEEPS_SYMBOLS = torch_at_least("2.13")
 
 
 def warn_if_untested() -> None:
-    if _release(torch.__version__) not in TESTED_TORCH:
+    if _release(torch.__version__) not in SUPPORTED_TORCH:
         warnings.warn(
-            f"thunder_amp has not been tested with torch {torch.__version__}; it is tested with "
-            f"{', '.join(TESTED_TORCH)}. Compare your results with eager's before you rely on them.",
+            f"thunder_amp has not been tested with torch {torch.__version__}; it supports "
+            f"{', '.join(SUPPORTED_TORCH)}. Compare your results with eager's before you rely on them.",
             stacklevel=2,
         )

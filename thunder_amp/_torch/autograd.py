@@ -166,4 +166,5 @@ def saved_by(node: Any) -> list[Any]:
         fields = [getattr(node, name) for name in (["_raw_saved_tensors"] if is_custom else _saved_fields(kind))]
     except RuntimeError:  # a gradient taken earlier has freed them
         return []
-    return [saved and saved.data for field in fields for saved in (field if isinstance(field, tuple) else [field])]
+    stored = [saved for field in fields for saved in (field if isinstance(field, tuple) else [field])]
+    return [None if saved is None else saved.data for saved in stored]

@@ -1,4 +1,4 @@
-"""The private modules that torch's functions live in, by what capture must do with a call of one."""
+"""The private modules that torch's functions live in, by what we must do about a call of one."""
 
 # All that they do goes through the dispatcher.
 TRACED = (
@@ -18,3 +18,5 @@ CALLING_BACK = (
 FUNCTION_TRANSFORMS = ("torch._functorch", "torch.func", "torch.autograd.functional")
 # These run torch.compile on the functions that they are given.
 HIGHER_ORDER = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
+# Inductor's threads that wait for its compiling processes.
+COMPILE_WORKERS = "torch._inductor.compile_worker"

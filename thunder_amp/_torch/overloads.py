@@ -8,6 +8,8 @@ import torch
 
 from thunder_amp._torch.dispatch import OpOverload, OpOverloadPacket, has_kernel
 
+NO_REDUCTION, MEAN, SUM = range(3)  # ATen's codes for the reductions of a loss
+
 schema_of = attrgetter("_schema")
 bare_call_of = attrgetter("_op")  # the C function, without the overload's Python round it
 functional = torch._C._nn  # the C functions of `torch.nn.functional`, whoever has patched that

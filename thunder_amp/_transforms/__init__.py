@@ -1,16 +1,18 @@
 """Passes from trace to trace. Each says what it needs and what it leaves."""
 
-from thunder_amp._transforms.autocast import AutocastTransform, emit_casts, wants_casts
+from thunder_amp._transforms.autocast import AutocastTransform, emit_backward_casts
+from thunder_amp._transforms.batching import batch_casts
 from thunder_amp._transforms.foreign import adopt
+from thunder_amp._transforms.freeing import delete_after_last_use
 from thunder_amp._transforms.grad_mode import restore_grad_mode
 from thunder_amp._transforms.linear import fold_views_into_products
 from thunder_amp._transforms.loss import LEAST_CLASSES, fuse_losses
 from thunder_amp._transforms.masks import share_masks
 from thunder_amp._transforms.matmul import fold_batched_products, is_linear
-from thunder_amp._transforms.memory import delete_after_last_use, uses_of
 from thunder_amp._transforms.passes import BackendPasses, Context, Pair, PairPass, TracePass, aligned, on_each, rejoined
 from thunder_amp._transforms.recompute import recompute_cheap_values
 from thunder_amp._transforms.simplifying import ALWAYS_CONTIGUOUS, simplify
+from thunder_amp._transforms.uses import uses_of
 from thunder_amp._transforms.weights import cache_weight_casts, is_cached
 
 __all__ = [
@@ -24,9 +26,10 @@ __all__ = [
     "TracePass",
     "adopt",
     "aligned",
+    "batch_casts",
     "cache_weight_casts",
     "delete_after_last_use",
-    "emit_casts",
+    "emit_backward_casts",
     "fold_batched_products",
     "fold_views_into_products",
     "fuse_losses",
@@ -39,5 +42,4 @@ __all__ = [
     "share_masks",
     "simplify",
     "uses_of",
-    "wants_casts",
 ]

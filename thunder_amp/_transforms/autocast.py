@@ -7,6 +7,8 @@ import torch
 from thunder.core.transform_common import Transform
 
 from thunder_amp._ir import CastReason, Op, Rule, Trace
+from thunder_amp._spellings import dtype_name
+from thunder_amp._transforms.passes import Context, Pair
 
 
 class AutocastTransform(Transform):
@@ -23,8 +25,12 @@ class AutocastTransform(Transform):
         return prologue_trace, emit_casts(computation_trace), epilogue_trace
 
 
-def wants_casts(captured: Trace) -> bool:
-    return any(op.is_wanted_cast for call in captured.ops for op in call.subsymbols)
+def emit_backward_casts(pair: Pair, context: Context) -> Pair:
+    """The same for a backward that runs under autocast, as that of a checkpoint or of a custom Function may."""
+    forward, backward = pair
+    if backward is None or not any(op.is_wanted_cast for call in backward.ops for op in call.subsymbols):
+        return pair
+    return Pair(forward, emit_casts(backward))
 
 
 def emit_casts(captured: Trace) -> Trace:
@@ -56,7 +62,7 @@ def _cast(wanted: Op) -> Op:
     # As in torch, only the casts down from float32 are worth keeping.
     lowers = source.meta.dtype is torch.float32 and (dtype.itemsize <= 2 if is_overridden else dtype is region_dtype)
     reason = CastReason(
-        f"{who} runs {site.call} in {str(dtype).removeprefix('torch.')}",
+        f"{who} runs {site.call} in {dtype_name(dtype)}",
         cache_enabled=site.autocast.cache_enabled,
         may_be_cached=lowers and site.autocast.cache_enabled,
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from thunder_amp._buffers import Use
 from thunder_amp._cache import Lifetime
-from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code, without_dead_code
+from thunder_amp._ir import Op, Trace, Value, eliminate_dead_code, leaves, without_dead_code
 
 
 class Pair(NamedTuple):
@@ -27,6 +27,7 @@ class Context:
     compile: Callable[[Trace, "Context"], Callable[..., Any]]  # finishes a trace that an op runs, as a loop's body
     uses: Mapping[str, Use] = field(default_factory=dict)  # of the values that outlive the step's own work
     untouched: frozenset[str] = frozenset()  # inputs that are known to overlap none that is written
+    takes_inputs: bool = False  # the trace gets one list of its inputs and empties it, so that it can free them
 
 
 # Each returns what it was given if it has nothing to change.
@@ -77,7 +78,17 @@ def rejoined(made_by: str, pair: Pair, forward_ops: Sequence[Op], backward_ops: 
             forward.values[name] for name in dict.fromkeys(read) if name in forward.values and name not in made
         )
         backward = backward.derive(made_by, ops, inputs=[*saved, *own_inputs])
-    return Pair(without_dead_code(forward.derive(made_by, forward_ops, (outputs, saved))), backward)
+    forward = without_dead_code(forward.derive(made_by, forward_ops, (outputs, saved)))
+    return Pair(_if_changed(forward, pair.forward), backward and _if_changed(backward, pair.backward))
+
+
+def _if_changed(new: Trace, old: Trace | None) -> Trace:
+    """`last_traces` lists a pass only where it has done something."""
+
+    def content(trace: Trace) -> tuple[Any, ...]:
+        return trace.ops, [x.name for x in trace.args], [getattr(x, "name", x) for x in leaves(trace.results)]
+
+    return old if old is not None and content(old) == content(new) else new
 
 
 def on_each(trace_pass: TracePass) -> PairPass:

@@ -10,7 +10,7 @@ from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 _TINY = 64
 
 
-def _is_cheap(op: Op, freely: bool) -> bool:
+def _is_light_work(op: Op, freely: bool) -> bool:
     is_norm = op.target is torch.ops.aten.native_layer_norm.default
     return op.is_cast or is_pointwise(op.target) or (freely and is_norm)
 
@@ -56,7 +56,7 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         return value.name in saved_names or any(leads_to_saved(x) for op in followers for x in op.outputs)
 
     def is_cheap(op: Op) -> bool:
-        return op.is_view or (context.select(op) is not None and _is_cheap(op, freely))
+        return op.is_view or (context.select(op) is not None and _is_light_work(op, freely))
 
     def widens(op: Op) -> bool:
         """Saving the narrow source of such a cast is better than saving its result."""

@@ -40,13 +40,12 @@ def cache_weight_casts(pair: Pair, context: Context) -> Pair:
                 after_write = len(ops)
             continue
         weight, dtype = (chain[0] if chain else op).args[0], op.output.meta.dtype
-        casts = lookups[0 if weight.name in context.untouched else after_write]
+        position = 0 if weight.name in context.untouched else after_write
+        casts = lookups[position]
         if (weight.name, dtype) not in casts:
-            copy = (
-                Value(trace.namer.like(f"{weight.name}_{op.output.dtype.shortname()}"), weight.meta.to(dtype))
-                if chain or weight.meta.dense
-                else op.output
-            )
+            copy = op.output  # torch has laid out the cast of a weight with gaps in its own way
+            if chain or weight.meta.dense:
+                copy = Value(trace.namer.like(f"{weight.name}_{op.output.dtype.shortname()}"), weight.meta.to(dtype))
             casts[weight.name, dtype] = Op.cast(weight, copy, site=op.site, reason=op.reason)
         low = {weight.name: casts[weight.name, dtype].output}
         for view in chain:

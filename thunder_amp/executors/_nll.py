@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from thunder_amp._torch.overloads import MEAN, NO_REDUCTION
 
-_NONE, _MEAN = 0, 1  # ATen's codes for the reductions of a loss
+aten = torch.ops.aten
 
 
 def is_plain(x: Tensor, weight: Tensor | None) -> bool:
@@ -27,10 +27,10 @@ def forward(x: Tensor, target: Tensor, weight: None, reduction: int, ignore_inde
     is_wrong = counted & ((target < 0) | (target >= x.shape[1]))
     aten._assert_async.msg(is_wrong.to(wide.dtype).sum() == 0, "A target of the loss is out of bounds.")
     losses = torch.where(is_wrong, math.nan, losses)  # tied to the loss, the check shares its kernel
-    if reduction == _NONE:
+    if reduction == NO_REDUCTION:
         return losses.to(x.dtype), x.new_full((), 0)
     count = counted.to(wide.dtype).sum()
-    loss = losses.sum() / count if reduction == _MEAN else losses.sum()
+    loss = losses.sum() / count if reduction == MEAN else losses.sum()
     return loss.to(x.dtype), count.to(x.dtype)
 
 
@@ -38,8 +38,8 @@ def backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: None, reduction: int, ignore_index: int, count: Tensor
 ) -> Tensor:
     """The forward has checked the targets."""
-    if reduction == _NONE:
+    if reduction == NO_REDUCTION:
         grad = grad.unsqueeze(1)
-    elif reduction == _MEAN:
+    elif reduction == MEAN:
         grad = grad / count
     return torch.where(_classes(x, target, ignore_index), -grad, 0)

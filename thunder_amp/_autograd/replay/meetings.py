@@ -58,7 +58,10 @@ class Meetings:
 
     def _expected(self, number: int) -> set[int]:
         copies = {id(node) for node in self.copies[number] if is_wanted(node)}
-        running = [node for ref in self._nodes if (node := ref()) is not None and is_wanted(node)] if copies else []
+        if not copies:
+            return copies
+        alive = (ref() for ref in self._nodes)
+        running = [node for node in alive if node is not None and is_wanted(node)]
         outputs = self.outputs[number].intersection(ctx.node.piece.node_of for ctx in running)
         for ctx in running:
             edges = zip(ctx.node.piece.targets, ctx.next_functions, strict=False)

@@ -14,11 +14,11 @@ from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
-from thunder_amp._state import real_tensors
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.modules import MODULE_MEMBERS
 from thunder_amp._torch.tensors import ABOUT_MEMORY
 from thunder_amp._torch.tracing import FakeTensor
+from thunder_amp._unobserved import real_tensors
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _FUNCTIONS_OF = {staticmethod: ("__func__",), classmethod: ("__func__",), property: ("fget", "fset", "fdel")}

@@ -12,8 +12,8 @@ from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError, unguardable
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.tensors import is_view
+from thunder_amp._unobserved import plain_tensors
 
 Tensor = torch.Tensor
 

@@ -15,7 +15,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, TensorMeta, Value
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.autograd import DelayedError
 from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
 from thunder_amp._torch.storage import storage_of
@@ -29,6 +28,7 @@ from thunder_amp._torch.tracing import (
     set_conj,
     set_neg,
 )
+from thunder_amp._unobserved import plain_tensors
 
 # For the path of a tensor or of a number, the sizes that it had when the function was last traced, and which varied.
 SizeHistory = Mapping[str, tuple[tuple[int, ...], tuple[bool, ...]]]

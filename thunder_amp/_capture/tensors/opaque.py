@@ -12,12 +12,13 @@ from thunder_amp._capture.tensors.recorder import Recorder
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Op, Site, TensorMeta
 from thunder_amp._patches import versions
-from thunder_amp._state import AutocastState, plain_tensors
+from thunder_amp._state import AutocastState
 from thunder_amp._torch import pytree
 from thunder_amp._torch.homes import HIGHER_ORDER
 from thunder_amp._torch.storage import shares_memory, strided_zeros
 from thunder_amp._torch.tensors import write_count
 from thunder_amp._torch.tracing import cudnn_rnn
+from thunder_amp._unobserved import plain_tensors
 
 # Their fused kernels pick a back end by looking at memory, and keep workspaces that only autograd knows of.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, cudnn_rnn)

@@ -13,11 +13,12 @@ from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._capture.tensors.views import contiguous_view
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, tensors_in
-from thunder_amp._state import AutocastState, plain_tensors
+from thunder_amp._state import AutocastState
 from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
 from thunder_amp._torch.overloads import is_random, out_of_place, schema_of
 from thunder_amp._torch.storage import storage_of
+from thunder_amp._unobserved import plain_tensors
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from thunder_amp._torch.overloads import MEAN, SUM
 
-NONE, MEAN, SUM = 0, 1, 2  # torch's reductions
+aten = torch.ops.aten
 
 
 def chosen_rows(shape: Sequence[int], steps: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
@@ -50,7 +50,8 @@ def nll_of_picked(
     if weight is None:
         return reduce(picked, reduction)
     weights = weights_of(target, weight).unsqueeze(1)
-    loss, total = reduce(picked * weights, NONE if reduction == NONE else SUM)[0], -reduce(weights, SUM)[0]
+    loss = reduce(picked * weights, SUM if reduction == MEAN else reduction)[0]
+    total = -reduce(weights, SUM)[0]
     return loss / total if reduction == MEAN else loss, total
 
 

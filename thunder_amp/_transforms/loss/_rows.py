@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from thunder_amp._ir import Builder, Value
+from thunder_amp._torch.overloads import MEAN
 from thunder_amp._transforms.loss import _calls
 
 aten = torch.ops.aten
@@ -48,7 +49,7 @@ def merged_blocks(build: Builder, highest: Value, exponentials: Value, *sums: Va
 
 def gradient_at_target(build: Builder, grad: Value, nll: Nll, total_weight: Value) -> Value:
     """What `nll_loss_backward` gives at each row's target, rounded as there. It is zero everywhere else."""
-    if nll.reduction == _calls.MEAN:
+    if nll.reduction == MEAN:
         grad = build.pointwise(aten.div.Tensor, grad, total_weight)
     result = build.pointwise(aten.neg.default, grad)
     if nll.weight is not None:

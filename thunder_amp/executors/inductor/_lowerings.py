@@ -70,7 +70,7 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-class _Lowering(torch.fx.Interpreter):
+class _WithFormulas(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         formula = _FORMULAS.get(node.target)
         if node.target is aten.tanh.default and node.meta["val"].is_cpu and node.meta["val"].itemsize == 2:
@@ -86,4 +86,4 @@ class _Lowering(torch.fx.Interpreter):
 
 def lowered(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     """Runs the graph with these formulas in place of their ops."""
-    return _Lowering(graph).run
+    return _WithFormulas(graph).run

@@ -45,7 +45,7 @@ def _check(tensor: Tensor) -> None:
         raise Unsupported("an empty tensor")
 
 
-class _Lowering(TorchDispatchMode):
+class _PrimRecorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
         self._inputs = [x for x in inputs if isinstance(x, Tensor)]
@@ -106,7 +106,7 @@ class _Lowering(TorchDispatchMode):
 def lower(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[PrimCall], Any, list[tuple[Tensor, str]]]:
     """The prims that `fn(*inputs)` runs, its result, and the flags that it asserts, each with its message."""
     fake_mode = detect_fake_mode(list(inputs)) or FakeTensorMode()
-    lowering = _Lowering(inputs)
+    lowering = _PrimRecorder(inputs)
     with torch.no_grad(), no_autocast(), fake_mode, python_dispatcher(), lowering:
         result = fn(*inputs)
     return lowering.steps, result, lowering.assertions

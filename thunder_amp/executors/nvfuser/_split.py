@@ -11,8 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from thunder_amp._compiling import compiling
 from thunder_amp._ir import leaves
-from thunder_amp._state import plain_tensors
 from thunder_amp._torch.storage import is_out_of_memory
+from thunder_amp._unobserved import plain_tensors
 from thunder_amp.executors.nvfuser._kernel import Kernel, Launch
 
 

@@ -14,7 +14,8 @@ from thunder_amp._capture.python.machine import Machine
 from thunder_amp._capture.python.reach import holds_fakes, may_reach_fakes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
-from thunder_amp._state import AutocastState, real_tensors
+from thunder_amp._state import AutocastState
+from thunder_amp._unobserved import real_tensors
 
 
 class Callables:

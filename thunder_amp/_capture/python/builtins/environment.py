@@ -12,7 +12,7 @@ from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.literals import MISSING
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
-from thunder_amp._state import real_tensors
+from thunder_amp._unobserved import real_tensors
 
 
 def _import(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

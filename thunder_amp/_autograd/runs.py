@@ -25,7 +25,7 @@ from thunder_amp._torch.dispatch import no_autocast
 Tensor = torch.Tensor
 
 
-class CompiledPass:
+class CompiledRun:
     """Autograd carries only the gradients of inputs and outputs. What else passes between pieces waits here.
 
     So it is freed at its last use, whereas autograd holds a node's arguments until the node returns.
@@ -90,7 +90,7 @@ def _take_saved(ctx: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _run_alone(ctx: Any, cotangent: Tensor) -> Sequence[Tensor | None]:
-    """The usual pass, through one piece that has its cotangent. It needs none of CompiledPass's bookkeeping."""
+    """The usual run, through one piece that has its cotangent. It needs none of CompiledRun's bookkeeping."""
     node, call = ctx.node, ctx.call
     inputs, objects = _take_saved(ctx)
     inputs += objects
@@ -104,8 +104,8 @@ def _run_alone(ctx: Any, cotangent: Tensor) -> Sequence[Tensor | None]:
     return gradients
 
 
-class ReplayPass:
-    """A pass whose gradients must have a history, or that kernels cannot read: a replay of the forward serves it."""
+class ReplayRun:
+    """A run whose gradients must have a history, or that kernels cannot read: a replay of the forward serves it."""
 
     def __init__(self, call: CallState) -> None:
         self._graph = call.graph
@@ -168,20 +168,20 @@ def _is_outdated(call: CallState) -> bool:
 
 
 def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
-    """In the pass of the running backward, which starts at the first node that the engine reaches."""
+    """In the run of the running backward, which starts at the first node that the engine reaches."""
     call: CallState = ctx.call
-    current: CompiledPass | ReplayPass | None = call.passes.get(backward_id()) if call.passes else None
+    current: CompiledRun | ReplayRun | None = call.runs.get(backward_id()) if call.runs else None
     if current is None:
         for lookup, weights in call.weights:
             lookup.before_backward(weights)
         needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
         if needs_replay or (call.meetings is not None and call.meetings.current()) or _is_outdated(call):
-            current = ReplayPass(call)
+            current = ReplayRun(call)
         elif call.graph.is_one_piece and cotangent is not None:
             return _run_alone(ctx, cotangent)
         else:
-            current = CompiledPass(call.graph)
+            current = CompiledRun(call.graph)
         if len(call.graph.nodes) > 1:
-            call.passes[backward_id()] = current
-            at_end_of_backward(functools.partial(call.passes.__delitem__, backward_id()))
+            call.runs[backward_id()] = current
+            at_end_of_backward(functools.partial(call.runs.__delitem__, backward_id()))
     return current.run(ctx, cotangent)

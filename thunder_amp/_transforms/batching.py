@@ -2,7 +2,7 @@
 
 from thunder_amp._cache import Caster
 from thunder_amp._ir import Op, Storages, Trace
-from thunder_amp._transforms import Context
+from thunder_amp._transforms.passes import Context
 
 # A bucket's sources all live until its launch, so this is the most that batching adds to the memory in use.
 BUCKET_BYTES = 32 << 20
