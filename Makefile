@@ -1,4 +1,4 @@
-# Every target sets up .venv first. Choose another Python or torch like this: make test PYTHON=python3.12 TORCH=torch==2.14.1
+# Every target but gpu sets up .venv first. Choose another Python or torch like this: make test PYTHON=python3.12 TORCH=torch==2.14.1
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)

@@ -26,6 +26,7 @@ def test_each_call_returns_buffers_of_its_own():
     "use",
     [
         lambda array, x: torch.from_numpy(array).add_(x),
+        lambda array, x: torch.from_numpy(array).data.add_(x),
         lambda array, x: torch.as_tensor(array[1:]).mul_(2),
         lambda array, x: np.add(array, 1, out=array),
         lambda array, x: np.copyto(array[:2], 7),
@@ -49,10 +50,11 @@ def test_a_trace_keeps_no_view_of_an_array():
     assert fn(np.ones(3, np.float32)).tolist() == [2, 2, 2]
 
 
-def test_an_array_is_read_after_its_tensor_is_written():
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data], ids=["itself", "through .data"])
+def test_an_array_is_read_after_its_tensor_is_written(alias):
     array = np.zeros(1, np.float32)
     tensor = torch.from_numpy(array)
-    fn = unfused(lambda: (tensor.add_(1), array.item())[1])
+    fn = unfused(lambda: (alias(tensor).add_(1), array.item())[1])
     with pytest.warns(FallbackWarning, match="shares its memory"):
         assert [fn(), fn()] == [1, 2]
 

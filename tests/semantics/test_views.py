@@ -3,9 +3,10 @@
 import pytest
 import thunder
 import torch
+from torch import nn
 
 from tests.backends import partitioned
-from tests.helpers import assert_like_eager, assert_same, gradients, unfused
+from tests.helpers import EXACT, ROUNDED, assert_like_eager, assert_same, gradients, unfused
 
 
 def regroup(x, rows):
@@ -79,3 +80,74 @@ def test_resizing_a_detached_argument_leaves_the_callers_shape():
         return jit(lambda x: x.detach().resize_(2, 3).cumsum(0))(x), x
 
     assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+def test_a_resized_result_is_no_view(jit):
+    y = jit(lambda x: torch.mm(x, x, out=x.new_empty(0)))(torch.randn(4, 4))
+    assert y._base is None and y.detach_() is y
+
+
+def test_a_large_temporary_grows_after_a_weight_was_cached():
+    def doubled(x, calls):
+        calls.add_(1)
+        return torch.cat([x, x], out=(x.sin() * 2).resize_(0)) @ torch.empty_like(x).resize_(256, 300).fill_(2)
+
+    def scenario(jit):
+        with torch.autocast("cpu"), torch.no_grad():
+            jit(nn.Linear(4, 4))(torch.ones(4))
+        fn, calls = jit(doubled), torch.zeros(())
+        return [fn(torch.randn(256, 256), calls) for _ in range(5)]
+
+    assert_like_eager(scenario, partitioned)
+
+
+FROZEN = {
+    "a linear layer on three dimensions": lambda: nn.Linear(6, 6),
+    "a flattened convolution": lambda: nn.Sequential(nn.Conv1d(4, 2, 1), nn.Flatten()),
+    "a view of the input": nn.Flatten,
+}
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+@pytest.mark.parametrize("make", FROZEN.values(), ids=FROZEN)
+def test_a_trainable_term_is_added_in_place_to_a_frozen_modules_result(make, jit):
+    def scenario(jit):
+        frozen, term, results = jit(make().requires_grad_(False)), torch.ones((), requires_grad=True), []
+        for _ in range(3):
+            x = torch.randn(2, 4, 6)
+            y = frozen(x)
+            y += term
+            results.append((y, x.requires_grad, gradients(y.square().sum() + x.sum(), term)))
+        return results
+
+    assert_like_eager(scenario, jit)
+
+
+WRITES_THROUGH_DATA = {
+    "whole": lambda w: w.data.clamp_(-0.1, 0.1),
+    "into a view": lambda w: w.data[1:].mul_(0.5).add_(1),
+    "detached": lambda w: w.data.detach().t().zero_(),
+    "by out=": lambda w: torch.sin(w.data, out=w.data),
+    "by an index": lambda w: w.data.__setitem__(torch.tensor([0, 2]), 3.0),
+}
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+@pytest.mark.parametrize("is_low", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("write", WRITES_THROUGH_DATA.values(), ids=WRITES_THROUGH_DATA)
+def test_a_write_through_data_is_not_counted(write, is_low, jit):
+    def scenario(jit):
+        weight, x = nn.Parameter(torch.randn(4, 4)), torch.randn(4, 4, requires_grad=True)
+
+        def layer(x):
+            before = x @ weight
+            write(weight)
+            return before + (x @ weight) * weight
+
+        fn = jit(layer)
+        with torch.autocast("cpu", enabled=is_low, cache_enabled=fn is not layer):
+            y = fn(fn(x))
+        return y, gradients(y, x, weight), weight, weight._version
+
+    assert_like_eager(scenario, jit, ROUNDED if is_low else EXACT)

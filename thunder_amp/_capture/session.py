@@ -30,6 +30,7 @@ from thunder_amp._capture.tensors.calls import Calls, CallSite, call_site
 from thunder_amp._capture.tensors.fakes import Fakes, Input, SizeHistory, Symbolic
 from thunder_amp._capture.tensors.module_hooks import RecordedHooks
 from thunder_amp._capture.tensors.recorder import Recorder
+from thunder_amp._capture.tensors.writes import is_written
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Handle, Names, Op, Site, leaves
 from thunder_amp._paths import ModulePaths
@@ -38,7 +39,6 @@ from thunder_amp._state import ThreadState
 from thunder_amp._torch.autograd import outside_functorch
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.flags import Flags
-from thunder_amp._torch.tensors import write_count
 from thunder_amp._unobserved import unobserved
 
 
@@ -246,7 +246,7 @@ class _Session:
                 raise UnsupportedError(f"It raises {type(error).__name__}.") from None
             raise
         self.raise_failure()
-        self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if write_count(x.fake)])
+        self.guards.arrays.refuse_overlap([x.real for x in self.fakes.inputs.values() if is_written(x.fake)])
         if (site := self._risks.keep_expected()) is not None and self.fakes.any_input_is_written():
             self.machine.fail(UnsupportedError("An `except` waits for an op to fail on the values of a tensor."), site)
         return result

@@ -17,7 +17,7 @@ from thunder_amp._jit.untracked import untracked
 from thunder_amp._torch.autograd import set_grad_mode
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import shares_memory
-from thunder_amp._torch.tensors import is_view
+from thunder_amp._torch.tensors import as_if_viewed_with_grad, is_view
 
 
 def _finish(pipeline: Pipeline, traces: Sequence[Trace]) -> Steps:
@@ -80,11 +80,16 @@ class Program:
             return self._forward(*inputs)
 
     def compute_without_grad(self, *inputs: Any) -> Any:
+        """For a caller who has grad mode on, and may go on to add something trainable to a result in place."""
         set_grad_mode(False)
         try:
-            return self.compute(*inputs)
+            results = self.compute(*inputs)
         finally:
             set_grad_mode(True)
+        for output in results[0]:
+            if isinstance(output, torch.Tensor) and is_view(output):
+                as_if_viewed_with_grad(output)
+        return results
 
     def compute_with_grad(self, late: list[Any], *inputs: Any) -> list[Any]:
         backward, was_enabled = self._backward, torch.is_grad_enabled()

@@ -65,7 +65,7 @@ def untracked(trace: Trace, forward: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with no_tracking():
                 return forward(*inputs)
-        finally:
+        finally:  # after an error too, since a count too many is safer than one too few
             count_writes(written)
 
     return run

@@ -1,12 +1,12 @@
 """Which tensors outlive a step's own work, so that the kept buffers can place them apart."""
 
 from thunder_amp._buffers import Use
-from thunder_amp._ir import Storages
+from thunder_amp._ir import Storages, Trace
 from thunder_amp._transforms.passes import Pair
 
 
 def uses_of(pair: Pair, weights: dict[str, str]) -> dict[str, Use]:
-    """The new tensors that the caller gets, by name."""
+    """The new tensors that the caller gets or that need an ordinary storage, by name."""
     forward, backward = pair
     storages = Storages(forward)
     uses = {storages.base(x.name): Use.RESULT for x in forward.results[0]}
@@ -21,4 +21,16 @@ def uses_of(pair: Pair, weights: dict[str, str]) -> dict[str, Use]:
         for source, gradient in zip(forward.args, backward.results, strict=False):
             if gradient is not None:
                 uses[storages.base(gradient.name)] = Use.GRADIENT if source.name in weights else Use.RESULT
+    for trace in filter(None, pair):
+        uses |= dict.fromkeys(_resized(trace), Use.RESULT)  # a storage in the slab cannot grow
     return uses
+
+
+def _resized(trace: Trace) -> set[str]:
+    storages = Storages(trace)
+    return {
+        storages.base(source)
+        for op in trace.ops
+        for result, source in op.views.items()
+        if source in op.mutates and trace.values[result].meta != trace.values[source].meta
+    }

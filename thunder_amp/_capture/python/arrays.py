@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from thunder_amp._capture.tensors.writes import is_written
 from thunder_amp._errors import UnsupportedError
-from thunder_amp._torch.tensors import write_count
 
 _BUFFERS = (np.ndarray, bytearray, memoryview)
 
@@ -87,7 +87,7 @@ class Arrays:
         return written
 
     def _refuse_reads_of_written(self, buffers: Iterable[Any]) -> None:
-        written = [_as_array(buffer) for buffer, _, tensor in self._lent if write_count(tensor)]
+        written = [_as_array(buffer) for buffer, _, tensor in self._lent if is_written(tensor)]
         if written and any(np.may_share_memory(_as_array(x), y) for x in buffers for y in written):
             raise UnsupportedError("A tensor is written into, and an array that shares its memory is still in use.")
 

@@ -1,6 +1,7 @@
 """Lookasides for the parts of torch that are no tensor ops: modules and global state."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -113,6 +114,8 @@ class TorchApi:
             return lookaside
         self.settings.notice(fn)
         if type(fn) is types.FunctionType and is_disabled(fn):
+            if fn is torch.Tensor.resize_:  # the weight cache has wrapped it, for the sake of real tensors
+                return self._machine.callback(inspect.unwrap(fn))
             raise UnsupportedError(f"{fn.__name__} is marked with torch.compiler.disable.")
         if (original := uncompiled(fn)) is not None:
             if getattr(getattr(fn, "_lc_cd", None), "compile_options", {}).get("policy"):

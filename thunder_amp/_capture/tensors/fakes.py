@@ -13,12 +13,12 @@ import torch
 from thunder.core.proxies import ProxyTag
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from thunder_amp._capture.tensors.writes import is_written
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, TensorMeta, Value
 from thunder_amp._torch.autograd import DelayedError
 from thunder_amp._torch.dispatch import NO_TORCH_FUNCTION, no_function_modes, python_dispatcher
 from thunder_amp._torch.storage import storage_of
-from thunder_amp._torch.tensors import write_count
 from thunder_amp._torch.tracing import (
     FakeTensor,
     FakeTensorMode,
@@ -115,7 +115,7 @@ class Fakes:
             return [source for source in self.inputs.values() if storage_of(source.fake) == storage_of(fake)]
 
     def any_input_is_written(self) -> bool:
-        return any(write_count(source.fake) for source in self.inputs.values())
+        return any(is_written(source.fake) for source in self.inputs.values())
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, FakeTensor) and value.fake_mode is self.mode

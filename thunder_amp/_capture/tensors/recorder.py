@@ -11,6 +11,7 @@ from thunder_amp._capture.tensors.fakes import Fakes, Input
 from thunder_amp._capture.tensors.history import History
 from thunder_amp._capture.tensors.reentrant import UnderAutocast
 from thunder_amp._capture.tensors.views import contiguous_view
+from thunder_amp._capture.tensors.writes import data_of, note_write_through_data
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, tensors_in
 from thunder_amp._state import AutocastState
@@ -18,6 +19,7 @@ from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
 from thunder_amp._torch.overloads import is_random, out_of_place, schema_of
 from thunder_amp._torch.storage import storage_of
+from thunder_amp._torch.tensors import base_of
 from thunder_amp._unobserved import plain_tensors
 
 aten = torch.ops.aten
@@ -76,6 +78,7 @@ class Recorder(TorchDispatchMode):
         # Holding each fake keeps its id from being reused.
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
         self._defined_symbols: set[str] = set()
+        self._data: set[int] = set()  # the ids of the fakes that `.data` has given
 
     def site(self) -> Site:
         return self._outside.op_site()
@@ -168,12 +171,14 @@ class Recorder(TorchDispatchMode):
 
         if operator is aten.detach.default:  # the trace runs without autograd, so the old name will do
             self._values[id(result)] = result, named_args[0]
+            if self._is_data(args[0]):
+                self.note_data(result)
             return result
         reshaped = [x for x, old in zip(written, before, strict=True) if _differ(_layout(x), old)]
         self._refuse_reshaped_inputs(operator, reshaped)
         if operator.overloadpacket in _AS_VIEW:
-            target, mutates, reshaped = out_of_place(operator), (), []
-        aliases = self._aliases_of([x for x in tensors_in(result) if any(x is y for y in reshaped)])
+            target, mutates, written = out_of_place(operator), (), []
+        aliases = self._aliases_for_write(written, [x for x in tensors_in(result) if any(x is y for y in reshaped)])
         if kwargs.get("device") == _CURRENT_GPU and isinstance(result, torch.Tensor):
             named_kwargs["device"] = result.device  # the function may have chosen it, with `torch.cuda.device`
         output = map_leaves(self.define, result)
@@ -204,12 +209,29 @@ class Recorder(TorchDispatchMode):
         for source in self.fakes.inputs_under(fake):
             self._outside.require_no_offset(source)
 
-    def _aliases_of(self, resized: list[torch.Tensor]) -> dict[str, Value]:
-        """What an op resizes in place of these. Their old names may be read later, and must keep their shapes."""
+    def note_data(self, fake: torch.Tensor) -> None:
+        """`fake` is some tensor's `.data`, and so has a count of writes of its own."""
+        self._data.add(id(fake))
+
+    def _is_data(self, fake: torch.Tensor) -> bool:
+        return bool(self._data) and id(base_of(fake)) in self._data and fake.layout is torch.strided
+
+    def _aliases_for_write(self, written: list[torch.Tensor], resized: list[torch.Tensor]) -> dict[str, Value]:
+        """What an op writes into in place of some of its arguments, by their names.
+
+        The old name of a resized tensor may be read later, and must keep its shape. And a write through an input's
+        `.data` must not count as one into the input, which an earlier call may have saved for its backward.
+        """
         aliases = {}
-        for old in map(self.name_of, resized):
-            alias = aliases[old.name] = Value(self.names.numbered(), old.meta)
-            self.ops.append(Op.call(aten.alias.default, (old,), alias, site=self.site(), views={alias.name: old.name}))
+        for fake in written:
+            target: Callable[..., Any] | None = aten.detach.default if any(fake is x for x in resized) else None
+            if self._is_data(fake):
+                note_write_through_data(fake)
+                target = data_of if self.fakes.inputs_under(fake) else target
+            if target is not None:
+                old = self.name_of(fake)
+                alias = aliases[old.name] = Value(self.names.numbered(), old.meta)
+                self.ops.append(Op.call(target, (old,), alias, site=self.site(), views={alias.name: old.name}))
         return aliases
 
     def _refuse_reshaped_inputs(self, operator: OpOverload, reshaped: list[torch.Tensor]) -> None:

@@ -8,10 +8,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from thunder_amp._capture.tensors import hooks, losses, numbers
 from thunder_amp._capture.tensors.host import Host
+from thunder_amp._capture.tensors.writes import is_written
 from thunder_amp._errors import UnsupportedError, refusal, unguardable, value_needed
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.autograd import is_functorch_wrapper
-from thunder_amp._torch.tensors import assert_on_device, write_count
+from thunder_amp._torch.tensors import assert_on_device
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
 Tensor = torch.Tensor
@@ -78,7 +79,7 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
-        if not 0 < args[1] < 1 and args[0].ndim == 0 and write_count(args[0]) == 0:
+        if not 0 < args[1] < 1 and args[0].ndim == 0 and not is_written(args[0]):
             return torch.tensor(args[1] >= 1, device=args[0].device)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.has_any_symbol:
         return numbers.make_tensor(fn, args, kwargs)
@@ -95,6 +96,8 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     if fn is torch.nn.functional.one_hot and args and args[0].is_cpu and not is_functorch_wrapper(args[0]):
         # On fakes it is a comparison, which would give a row of zeros where eager raises.
         assert_on_device(((args[0] >= 0) & (args[0] < result.shape[-1])).all(), "one_hot: a class is out of range")
+    if fn == Tensor.data.__get__:  # type: ignore[attr-defined]
+        host.recorder.note_data(result)
     if fn is torch.rand:
         host.uniform[id(result)] = result
     return result
