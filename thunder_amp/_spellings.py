@@ -41,7 +41,7 @@ def near(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, list(dict.fromkeys(found))[:3]))}?" if found else ""
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 

@@ -32,7 +32,7 @@ def thunder_executor(name: str) -> thunder.extend.Executor:
 def is_ours_alone(executor: Any) -> bool:
     """Whether this name or executor stands for a backend, and would mean nothing to stock Thunder."""
     if isinstance(executor, str):
-        return executor in _BACKENDS and thunder.extend.get_executor(executor) is None
+        return _name(executor) in _BACKENDS and thunder.extend.get_executor(executor) is None
     return any(executor is thunder_executor(backend.name) for backend in _BACKENDS.values())
 
 

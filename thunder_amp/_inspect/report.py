@@ -118,8 +118,10 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, torch.dtype) or (isinstance(value, float) and not math.isfinite(value)):
+    if isinstance(value, torch.dtype):
         return dtype_name(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no such number
     return value
 
 
