@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -100,6 +101,11 @@ def keep_writing(tensor, busy):
         tensor.mul_(1.0)
 
 
+def keep_counting(tensor, busy):
+    while busy.locked():
+        sum(range(100))
+
+
 def keep_waiting(tensor, busy):
     busy.acquire()
 
@@ -113,8 +119,21 @@ def wait_until_inside(thread, function):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("job", [keep_writing, keep_waiting])
-def test_a_weight_is_not_marked_while_another_thread_may_write_to_it(job):
+def in_a_module_with(function, **imported):
+    return types.FunctionType(function.__code__, imported)
+
+
+JOBS = {
+    "writes": (keep_writing, True),
+    "waits": (keep_waiting, False),
+    "has only a submodule": (in_a_module_with(keep_writing, F=nn.functional), True),
+    "has only a class": (in_a_module_with(keep_writing, SGD=torch.optim.SGD), True),
+    "knows nothing of torch": (in_a_module_with(keep_counting, os=os), False),
+}
+
+
+@pytest.mark.parametrize(("job", "may_write"), JOBS.values(), ids=JOBS)
+def test_a_weight_is_not_marked_while_another_thread_may_write_to_it(job, may_write):
     shared, busy = nn.Parameter(torch.ones(4), requires_grad=False), threading.Lock()
     casts = CachedCasts([Request("shared", torch.bfloat16)], "auto")
     other = threading.Thread(target=job, args=(shared, busy))
@@ -122,7 +141,7 @@ def test_a_weight_is_not_marked_while_another_thread_may_write_to_it(job):
         other.start()
         wait_until_inside(other, job)
         assert casts(shared)[0].sum() == 4
-        assert ("another thread" in cache_info().not_kept.get("shared", "")) == (job is keep_writing)
+        assert ("another thread" in cache_info().not_kept.get("shared", "")) == may_write
     other.join()
     casts(shared)
     assert "shared" not in cache_info().not_kept

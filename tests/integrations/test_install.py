@@ -262,6 +262,13 @@ def test_thunders_accessors_follow_the_switch_to_stock():
         assert thunder.cache_hits(compiled) == 1 and "neg" in str(thunder.last_traces(compiled)[-1])
 
 
+@pytest.mark.parametrize("name", ["inductor", " Inductor"])
+def test_stock_thunder_gets_its_own_executors_in_the_place_of_ours(name):
+    compiled, x = thunder.jit(negated, executors=[name]), torch.randn(3)
+    assert_same(compiled(x), -x)
+    assert set(thunder.get_default_executors()) <= set(thunder.compile_data(compiled).executors_list)
+
+
 def test_thunder_modules_methods():
     model, other = Affine(), Affine()
     compiled = thunder.jit(model, executors=["torch"])
