@@ -15,7 +15,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import thunder_amp
+from tests.backends import GraphBackend
 from tests.helpers import ROUNDED, assert_like_eager, casts, count_warnings, gradients, regions, unfused
+from thunder_amp._fusion import register
 from thunder_amp._torch import inductor
 from thunder_amp.executors.inductor import Inductor
 
@@ -52,6 +54,16 @@ def test_the_torch_executor_fuses_nothing():
     fn = unfused(chain)
     fn(torch.randn(4, 4), torch.randn(4, 4))
     assert not regions(thunder.last_traces(fn)[-1])
+
+
+def test_a_backend_with_capitals_in_its_name_can_be_chosen():
+    class Named(GraphBackend):
+        name = "MyGraphs"
+
+    register(Named(), by_default=False)
+    fn = thunder_amp.jit(chain, executors=["MyGraphs"])
+    fn(torch.randn(4, 4), torch.randn(4, 4))
+    assert {region.sym.executor.name for region in regions(thunder.last_traces(fn)[-1])} == {"MyGraphs"}
 
 
 def test_results_have_eagers_strides():
