@@ -11,7 +11,7 @@ import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients
 from thunder_amp._torch.storage import address_of
-from thunder_amp._transforms.loss import _blocks
+from thunder_amp._transforms.loss import _bands, _blocks, _loops
 
 CLASSES = 1100
 ONE_ROUNDING = 2**-7
@@ -222,3 +222,118 @@ def test_the_input_of_a_frozen_layer_may_be_written_before_the_backward():
         return gradients(loss, source)
 
     assert_like_eager(scenario, partitioned)
+
+
+@pytest.fixture
+def in_bands(monkeypatch):
+    """Lets 150 rows go in bands. The list gets how many results each run of a loop has: 1 for the loss alone."""
+    monkeypatch.setattr(_bands, "LEAST_HEIGHT", 4)
+    runs, call = [], _loops.AssemblingLoop.__call__
+    monkeypatch.setattr(_loops.AssemblingLoop, "__call__", lambda *a: runs.append(len(a[0].result_dims)) or call(*a))
+    return runs
+
+
+WITH_MORE_GRADIENTS = [name for name in LOSSES if "none" in name or "smoothed" in name]
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in WITH_MORE_GRADIENTS])
+def test_forms_in_bands(name, in_bands):
+    assert_like_eager(train([], LOSSES[name], lengths=(50,) * 3, bias=True), partitioned, ONE_ROUNDING)
+    assert in_bands[-5:] == [4, 4, 1, 4, 4]  # a wrong guess, no guess, and a right one
+
+
+@pytest.mark.parametrize("name", WITH_MORE_GRADIENTS)
+def test_a_loss_that_gets_more_than_one_gradient_stays_in_blocks(name, in_bands):
+    made = []
+    assert_like_eager(train(made, LOSSES[name], lengths=(50,), bias=True), partitioned, ONE_ROUNDING)
+    assert "blocked_softmax" in lines(made[-1])[0]
+
+
+def test_bands_with_tied_weights_and_changing_lengths(in_bands):
+    made = []
+    assert_like_eager(train(made, LOSSES["shifted"], tied=True, lengths=(50, 61, 3, 200)), partitioned, ONE_ROUNDING)
+    assert thunder.cache_misses(made[-1]) == 2 and "banded_softmax_backward" in lines(made[-1])[1]
+
+
+@pytest.mark.parametrize("frozen", ["embed", "head"])
+def test_bands_with_a_frozen_part(frozen, in_bands):
+    def scenario(jit):
+        model = Model(flat())
+        getattr(model, frozen).requires_grad_(False)
+        with torch.autocast("cpu"):
+            loss = jit(model)(*batch(50))[0]
+        return loss, gradients(loss, *(p for p in model.parameters() if p.requires_grad))
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+    assert set(in_bands) == {2}
+
+
+def test_bands_with_a_square_weight_that_is_not_transposed(in_bands):
+    def scenario(jit):
+        x, weight = torch.randn(2100, 512).div(20).requires_grad_(), torch.randn(512, 512, requires_grad=True)
+        loss = jit(lambda x, weight: F.cross_entropy(x @ weight, torch.arange(2100) % 512))(x, weight)
+        return loss, gradients(loss, x, weight)
+
+    assert_like_eager(scenario, partitioned, 1e-5)
+    assert set(in_bands) == {3}
+
+
+def test_bands_scale_a_float16_loss_before_its_gradient_is_rounded(in_bands):
+    tiny = lambda z, y: flat()(z, y) / 4096  # noqa: E731
+    assert_like_eager(train([], tiny, torch.float16, scale=2.0**20, lengths=(50,) * 3), partitioned, 2**-9)
+    assert in_bands[-1:] == [3] and 1 in in_bands
+
+
+@pytest.mark.parametrize("jit", [partitioned, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
+def test_a_guess_changes_the_work_and_never_the_result(jit, in_bands):
+    model, inputs = Model(flat()), batch(50)
+    compiled, results = jit(model), {}
+
+    def step(scale):
+        in_bands.clear()
+        with torch.autocast("cpu"):
+            loss = compiled(*inputs)[0]
+        if scale is not None:
+            found = loss, *torch.autograd.grad(loss * scale, list(model.parameters()))
+            assert all(map(torch.equal, found, results.setdefault(scale, found)))
+        return list(in_bands)
+
+    right, wrong, none = [3], [3, 3], [1, 3]
+    assert [step(scale) for scale in (1, 1, 0.3, 0.3, 0.3, 1, 1, 1)] == [
+        right,
+        right,
+        wrong,
+        none,
+        right,
+        wrong,
+        none,
+        right,
+    ]
+    assert [step(scale) for scale in (None, None, 1, 1, 1)] == [[3], [1], none, none, right]
+    assert [step(0) for _ in range(3)] == [wrong, none, none]
+
+
+def test_guessed_gradients_serve_a_retained_graph_and_two_forwards(in_bands):
+    def scenario(jit):
+        model = Model(flat(), bias=True)
+        compiled = jit(model)
+        losses = [compiled(*batch(50))[0] for _ in range(2)]
+        for loss, scale in (losses[0], 1), (losses[1], 1), (losses[0], 1), (losses[0], -2), (losses[0], 1):
+            (loss * scale).backward(retain_graph=True)
+        return [p.grad for p in model.parameters()]
+
+    assert_like_eager(scenario, partitioned, 1e-5)
+
+
+def test_bands_raise_for_a_class_out_of_range_and_give_nan_for_no_labels(in_bands):
+    def scenario(jit):
+        model, (tokens, labels) = Model(flat()), batch(50)
+        compiled = jit(model)
+        with torch.autocast("cpu"):
+            nothing = compiled(tokens, labels * 0 - 100)[0]
+            with pytest.raises(IndexError, match=f"Target {CLASSES} is out of bounds"):
+                compiled(tokens, labels * 0 + CLASSES)
+        return nothing, gradients(nothing, *model.parameters())
+
+    assert_like_eager(scenario, partitioned)
+    assert in_bands

@@ -55,5 +55,13 @@ def nll_of_picked(
     return loss / total if reduction == MEAN else loss, total
 
 
+def total_weight(
+    as_one_class: Tensor, dtype: torch.dtype, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> Tensor:
+    """The second result of `nll_loss_forward`, which does not depend on the log-probabilities."""
+    picked = target.new_zeros((len(target), 1), dtype=dtype)
+    return nll_of_picked(picked, as_one_class, target, weight, reduction, ignored)[1]
+
+
 def first_column(rows: Tensor) -> Tensor:
     return rows[..., 0].reshape(-1, 1).clone(memory_format=torch.contiguous_format)

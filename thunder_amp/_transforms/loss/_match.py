@@ -67,10 +67,15 @@ class Consumer(NamedTuple):
     op: Op
     position: int  # of the gradient among its arguments
     transposed: bool  # whether it gets the gradient with the classes first
+    foreign: Value | None = None  # its other factor, unless that is the layer's own input or weight
+
+    @property
+    def is_product(self) -> bool:
+        return self.op.target is aten.mm.default
 
     @property
     def sums_classes(self) -> bool:
-        return self.op.target is aten.mm.default and (self.position == 0) != self.transposed
+        return self.is_product and (self.position == 0) != self.transposed
 
 
 @dataclass
@@ -202,7 +207,24 @@ class Matcher:
         if any(len(self._readers(op.args[0])) != 1 for op in (*loss.path, loss.softmax)):
             return None
         consumers = self._consumers(loss.backward.last.output, False) if loss.backward else []
-        return None if consumers is None else Layer(product, consumers)
+        return None if consumers is None else Layer(product, [self._with_factor(c, product) for c in consumers])
+
+    def _with_factor(self, consumer: Consumer, product: Op) -> Consumer:
+        if not consumer.is_product:
+            return consumer
+        other, own = consumer.op.args[1 - consumer.position], product.args[-1 if consumer.sums_classes else -2]
+        (name, is_flipped), (own_name, is_own_flipped) = self._before_transposes(other), self._before_transposes(own)
+        is_own = name == own_name and (is_flipped == is_own_flipped) == consumer.transposed
+        return consumer if is_own else consumer._replace(foreign=other)
+
+    def _before_transposes(self, matrix: Value) -> tuple[str, bool]:
+        """The name of the matrix that it is a view of, and whether it is that one's transpose."""
+        assert self._back is not None
+        op = self._back.maker(matrix) or self._flow.maker(matrix)
+        if op is None or op.target is not aten.t.default:
+            return matrix.name, False
+        name, is_flipped = self._before_transposes(op.args[0])
+        return name, not is_flipped
 
     def _consumers(self, gradient: Value, transposed: bool) -> list[Consumer] | None:
         assert self._back is not None

@@ -1,15 +1,15 @@
 """Puts the fused loss in the place of each cross-entropy that was found."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from thunder_amp import _buffers
 from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, product, replaced
-from thunder_amp._transforms.loss import _blocks, _calls, _rows, _softmax
-from thunder_amp._transforms.loss._match import CHOICES, Layer, Loss, LossBackward, Matcher
+from thunder_amp._transforms.loss import _bands, _blocks, _calls, _rows, _softmax
+from thunder_amp._transforms.loss._match import CHOICES, GradientStep, Layer, Loss, LossBackward, Matcher
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
@@ -129,8 +129,32 @@ class _Rewriter:
         return rows
 
     def run(self) -> dict[Op, list[Op]]:
+        loss, layer = self._loss, self._layer
+        self._replacements[loss.nll] = self._build.ops
+        if layer is not None and loss.backward is not None and _bands.suits(loss, layer):
+            self._rewrite_in_bands(layer, loss.backward)
+        else:
+            self._rewrite_with_statistics()
+        return self._replacements
+
+    def _rewrite_in_bands(self, layer: Layer, backward: LossBackward) -> None:
+        build, (result, total_weight) = self._build, self._loss.nll.output
+        arguments = self._as_one_class, total_weight.meta.dtype, *self._nll
+        early_total = build.call(_calls.total_weight, arguments, build.like(total_weight.meta))
+
+        def at_target(guess: Value) -> Value:
+            return self._row_gradients(build, backward.steps, guess, self._nll, early_total)[0]
+
+        columns, rounding = self._columns(build), self._rounding(backward)
+        bands = _bands.Bands(build, layer, columns, self._target, result, at_target, rounding, self._context)
+        self._rewrite_nll(bands.picked)
+        later = self._builder(backward.last)
+        actual = self._actual_row_gradients(later, backward)[0]
+        self._rewrite_consumers(layer, bands.backward(later, backward.nll.args[0], actual))
+
+    def _rewrite_with_statistics(self) -> None:
+        """The forward saves two numbers for each row, from which the backward makes the logits' gradient."""
         loss, build = self._loss, self._build
-        self._replacements[loss.nll] = build.ops
         arguments = self._columns(build), self._target, bool(loss.sums)
         if self._layer is None:
             highest, exponentials, picked, *total = _softmax.statistics(build, self._logits, *arguments)
@@ -139,16 +163,28 @@ class _Rewriter:
                 build, self._layer, self._width, *arguments, self._context
             )
         log_sum = build.pointwise(aten.log.default, exponentials)
-        picked = _softmax.log_probabilities(build, picked, highest, log_sum)
-        rounded = build.cast(build.cast(picked, loss.softmax.output.meta.dtype), loss.nll.args[0].meta.dtype)
-        build.call(
-            _calls.nll_of_picked, (self._chosen(build, rounded), self._as_one_class, *self._nll), loss.nll.output
-        )
+        self._rewrite_nll(_softmax.log_probabilities(build, picked, highest, log_sum))
         for op in loss.sums:
             self._rewrite_sum(op, total[0], highest, log_sum)
         if loss.backward is not None:
             self._rewrite_backward(loss.backward, highest, log_sum)
-        return self._replacements
+
+    def _rewrite_nll(self, picked: Value) -> None:
+        """`picked` is the log-probability of each row's target."""
+        loss, build = self._loss, self._build
+        rounded = build.cast(build.cast(picked, loss.softmax.output.meta.dtype), loss.nll.args[0].meta.dtype)
+        build.call(
+            _calls.nll_of_picked, (self._chosen(build, rounded), self._as_one_class, *self._nll), loss.nll.output
+        )
+
+    def _rewrite_consumers(self, layer: Layer, results: Sequence[Value]) -> None:
+        for consumer, result in zip(layer.consumers, results, strict=True):
+            old = consumer.op.output
+            self._builder(consumer.op).view(aten.reshape.default, (result, list(old.meta.shape)), old)
+
+    def _rounding(self, backward: LossBackward) -> _softmax.RoundingDtypes:
+        dtypes = self._loss.softmax.output.meta.dtype, backward.last.output.meta.dtype
+        return _softmax.RoundingDtypes(*dtypes, drops_rows=self._rows is not None)
 
     def _rewrite_sum(self, op: Op, total: Value, highest: Value, log_sum: Value) -> None:
         """`op` sums each row's log-probabilities, and `total` is the sum of its logits."""
@@ -160,13 +196,11 @@ class _Rewriter:
     def _rewrite_backward(self, backward: LossBackward, highest: Value, log_sum: Value) -> None:
         loss, old = self._loss, backward.last.output
         build = self._builder(backward.last)
-        rows = _softmax.RowGradients(self._target, highest, log_sum, *self._row_gradients(build, backward))
-        rounding = _softmax.RoundingDtypes(loss.softmax.output.meta.dtype, old.meta.dtype, self._rows is not None)
-        columns = self._columns(build)
+        rows = _softmax.RowGradients(self._target, highest, log_sum, *self._actual_row_gradients(build, backward))
+        rounding, columns = self._rounding(backward), self._columns(build)
         if self._layer is not None:
-            self._replacements |= _blocks.gradients(
-                build, self._layer, self._width, columns, rows, rounding, self._context
-            )
+            results = _blocks.gradients(build, self._layer, self._width, columns, rows, rounding, self._context)
+            self._rewrite_consumers(self._layer, results)
             return
         logits = self._logits
         if self._memory.is_callers(loss.logits):
@@ -178,13 +212,18 @@ class _Rewriter:
         gradient = _softmax.gradient(build, logits, columns, rows, rounding)
         build.view(aten.reshape.default, (gradient, list(old.meta.shape)), old)
 
-    def _row_gradients(self, build: Builder, backward: LossBackward) -> list[Value]:
-        """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""
+    def _actual_row_gradients(self, build: Builder, backward: LossBackward) -> list[Value]:
         grad, _, *of_nll, total_weight = backward.nll.args
-        at_target = _rows.gradient_at_target(build, grad, _rows.Nll(*of_nll), total_weight)
+        return self._row_gradients(build, backward.steps, grad, _rows.Nll(*of_nll), total_weight)
+
+    def _row_gradients(
+        self, build: Builder, steps: Sequence[GradientStep], grad: Value, nll: _rows.Nll, total_weight: Value
+    ) -> list[Value]:
+        """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""
+        at_target = _rows.gradient_at_target(build, grad, nll, total_weight)
         shape = at_target.meta.shape
         elsewhere = None
-        for op, rows, roundings in backward.steps:
+        for op, rows, roundings in steps:
             dtype = op.output.meta.dtype
             if op.is_cast:
                 at_target = build.cast(at_target, dtype)
