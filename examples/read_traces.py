@@ -6,9 +6,8 @@ It prints:
     1 # Constructed by Autocast (cpu torch.bfloat16; cache on)
     2 # Constructed by Lowering to ATen ops
     3 # Constructed by Weight cache
-    4 # Constructed by Recomputation in the backward
-    5 # Constructed by Fusion (Inductor)
-    6 # Constructed by Delete Last Used
+    4 # Constructed by Fusion (Inductor)
+    5 # Constructed by Delete Last Used
     ...
     === The forward as it runs: ...
 """
