@@ -11,7 +11,7 @@ import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients
 from thunder_amp._torch.storage import address_of
-from thunder_amp._transforms.loss import _bands, _blocks, _loops
+from thunder_amp._transforms.loss import _bands, _blocks, _guess, _loops
 
 CLASSES = 1100
 ONE_ROUNDING = 2**-7
@@ -233,16 +233,16 @@ def in_bands(monkeypatch):
     return runs
 
 
-WITH_MORE_GRADIENTS = [name for name in LOSSES if "none" in name or "smoothed" in name]
+UNREDUCED_OR_SMOOTHED = [name for name in LOSSES if "none" in name or "smoothed" in name]
 
 
-@pytest.mark.parametrize("name", [name for name in LOSSES if name not in WITH_MORE_GRADIENTS])
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in UNREDUCED_OR_SMOOTHED])
 def test_forms_in_bands(name, in_bands):
     assert_like_eager(train([], LOSSES[name], lengths=(50,) * 3, bias=True), partitioned, ONE_ROUNDING)
     assert in_bands[-5:] == [4, 4, 1, 4, 4]  # a wrong guess, no guess, and a right one
 
 
-@pytest.mark.parametrize("name", WITH_MORE_GRADIENTS)
+@pytest.mark.parametrize("name", UNREDUCED_OR_SMOOTHED)
 def test_a_loss_that_gets_more_than_one_gradient_stays_in_blocks(name, in_bands):
     made = []
     assert_like_eager(train(made, LOSSES[name], lengths=(50,), bias=True), partitioned, ONE_ROUNDING)
@@ -278,10 +278,43 @@ def test_bands_with_a_square_weight_that_is_not_transposed(in_bands):
     assert set(in_bands) == {3}
 
 
-def test_bands_scale_a_float16_loss_before_its_gradient_is_rounded(in_bands):
-    tiny = lambda z, y: flat()(z, y) / 4096  # noqa: E731
-    assert_like_eager(train([], tiny, torch.float16, scale=2.0**20, lengths=(50,) * 3), partitioned, 2**-9)
-    assert in_bands[-1:] == [3] and 1 in in_bands
+def test_a_float16_gradient_is_finite_though_its_share_of_some_rows_is_not(in_bands):
+    def scenario(jit):
+        x, weight = torch.ones(150, 16), torch.full((CLASSES, 16), -1.0).index_fill(0, torch.arange(2), 0)
+        with torch.autocast("cpu", torch.float16):
+            loss = jit(lambda weight: F.cross_entropy(F.linear(x * 200, weight), torch.arange(150) // 75))(
+                weight.requires_grad_()
+            )
+        (loss * 2.0**15).backward()
+        assert weight.grad.isfinite().all()
+        return weight.grad
+
+    assert_like_eager(scenario, partitioned, 2**-9)
+
+
+def test_nothing_is_guessed_under_hooks_on_saved_tensors(in_bands):
+    def scenario(jit):
+        model, seen = Model(flat()), []
+        compiled = jit(model)
+        for _ in range(3):
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x), torch.autocast("cpu"):
+                loss = compiled(*batch(50))[0]
+            seen.append(torch.autograd.grad(loss, list(model.parameters())))
+        return seen
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+    assert in_bands[-6:] == [1, 3] * 3
+
+
+@pytest.mark.parametrize("repeats", range(1, 12))
+def test_guessing_stops_where_it_does_not_pay(repeats):
+    """As when a sum is divided by the tokens of several accumulated batches. A hit saves 1 product; a miss wastes 2."""
+    guesser, saved = _guess.Guesser(), []
+    for step in range(40 * repeats):
+        actual, guess = 2.0 + step // repeats, guesser(torch.float32).item()
+        guesser.learn(actual)
+        saved.append(0 if guess == 0 else 1 if guess == actual else -2)
+    assert sum(saved[-20 * repeats :]) == 20 * max(repeats - 4, 0)
 
 
 @pytest.mark.parametrize("jit", [partitioned, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
@@ -299,18 +332,11 @@ def test_a_guess_changes_the_work_and_never_the_result(jit, in_bands):
         return list(in_bands)
 
     right, wrong, none = [3], [3, 3], [1, 3]
-    assert [step(scale) for scale in (1, 1, 0.3, 0.3, 0.3, 1, 1, 1)] == [
-        right,
-        right,
-        wrong,
-        none,
-        right,
-        wrong,
-        none,
-        right,
-    ]
-    assert [step(scale) for scale in (None, None, 1, 1, 1)] == [[3], [1], none, none, right]
-    assert [step(0) for _ in range(3)] == [wrong, none, none]
+    assert [step(1) for _ in range(2)] == [right, right]
+    for scale in 0.3, 1:
+        assert [step(scale) for _ in range(4)] == [wrong, none, right, right]
+    assert [step(scale) for scale in (None, None, 1, 1, 1, 1)] == [[3], [1], none, none, none, right]
+    assert [step(0) for _ in range(6)] == [wrong, *[none] * 5]
 
 
 def test_guessed_gradients_serve_a_retained_graph_and_two_forwards(in_bands):

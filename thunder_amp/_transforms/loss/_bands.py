@@ -11,9 +11,9 @@ import torch
 
 from thunder_amp._ir import Builder, Value
 from thunder_amp._transforms.loss import _softmax
-from thunder_amp._transforms.loss._guess import GuessedGradients, Guesser
+from thunder_amp._transforms.loss._guess import Guesser, GuessingLoops
 from thunder_amp._transforms.loss._loops import ROWS, AssemblingLoop, LoopBody, consumer_results
-from thunder_amp._transforms.loss._match import Layer, Loss
+from thunder_amp._transforms.loss._match import Layer, Loss, LossBackward
 from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
@@ -23,11 +23,15 @@ LEAST_HEIGHT, _MOST_HEIGHT = 256, 1024
 _USUAL_COUNT = 8
 
 
-def suits(loss: Loss, layer: Layer) -> bool:
-    """Never on CUDA, where the host would have to wait for the gradient in order to check the guess."""
-    if loss.backward is None or loss.logits.meta.device.type != "cpu" or loss.nll.output[0].meta.shape:
-        return False
-    if loss.sums or any(step.rows is not None for step in loss.backward.steps):
+def suits(loss: Loss, backward: LossBackward, layer: Layer) -> bool:
+    logits = loss.logits.meta
+    if logits.device.type != "cpu":
+        return False  # the host would have to wait for the gradient in order to check the guess
+    if logits.dtype is torch.float16:
+        return False  # a band's share of the weight's gradient could overflow where the whole does not
+    if loss.nll.output[0].meta.shape:
+        return False  # each row gets a gradient of its own
+    if loss.sums or any(step.rows is not None for step in backward.steps):
         return False  # label smoothing brings a second gradient
     if not layer.consumers or any(consumer.foreign is not None for consumer in layer.consumers):
         return False
@@ -72,14 +76,14 @@ class Bands:
         columns: Value,
         target: Value,
         loss: Value,
-        at_target: Callable[[Value], Value],
+        to_rows: Callable[[Value], Value],
         rounding: _softmax.RoundingDtypes,
         context: Context,
     ) -> None:
-        """`at_target` gives each row's gradient at its target, from the gradient of `loss`."""
+        """`to_rows` gives each row's gradient at its target, from the gradient of `loss`."""
         guesser, name = Guesser(), build.names.numbered("guess_gradient")
         self._layer, self._guess = layer, build.call(guesser, (loss.meta.dtype,), build.like(loss.meta), name=name)
-        self._at_target = at_target(self._guess)
+        self._at_target = to_rows(self._guess)
 
         body = _BandBody(build, layer, columns, target)
         loss_alone, for_loss = body.loop(AssemblingLoop, [(body.picked,)], context, result_dims=[0])
@@ -88,7 +92,7 @@ class Bands:
         shares, dims = zip(((body.picked,), 0), *(body.consume(c, gradient) for c in layer.consumers), strict=True)
         with_gradients, self._for_gradients = body.loop(AssemblingLoop, shares, context, result_dims=dims)
 
-        self._loops = GuessedGradients(guesser, loss_alone, with_gradients, rounding.gradient)
+        self._loops = GuessingLoops(guesser, loss_alone, with_gradients, rounding.gradient)
         self.picked, self._guessed = build.value(target.meta.shape, torch.float32), consumer_results(build, layer)
         args = self._guess, for_loss, self._for_gradients, [list(x.meta.shape) for x in self._guessed]
         build.call(
@@ -97,6 +101,7 @@ class Bands:
 
     def backward(self, build: Builder, incoming: Value, at_target: Value) -> list[Value]:
         """The results of the consumers of the logits' gradient."""
+        # The forward's loop once more, with what follows from the true gradient in the place of the guess.
         for_gradients = [at_target if x is self._at_target else x for x in self._for_gradients]
         args, outputs = (incoming, self._guess, self._guessed, for_gradients), consumer_results(build, self._layer)
         build.call(self._loops.backward, args, outputs, name=build.names.numbered("banded_softmax_backward"))

@@ -8,30 +8,37 @@ import torch
 from torch import Tensor
 
 from thunder_amp import _buffers
+from thunder_amp._torch.autograd import top_saved_tensor_hooks
 
-_NO_GUESS = 0.0
+_NO_GUESS = 0.0  # so a gradient of zero is never guessed
+_HITS_FOR_A_MISS = 2  # a right guess saves one product, and a wrong one wastes two
 
 
-@dataclass(eq=False)
 class Guesser:
-    """Expects the gradient of the last two steps again, provided that each forward is followed by its backward."""
+    """Expects a gradient again once it has come in several steps running, each of one forward and one backward."""
 
-    _next: float = 1.0
-    _last: float = 1.0
-    _forwards: int = 0  # since the last backward
+    def __init__(self) -> None:
+        self._steps_needed = 2
+        self._last, self._steps = 1.0, self._steps_needed + _HITS_FOR_A_MISS
+        self._forwards = 0  # since the last backward
 
     def __call__(self, dtype: torch.dtype) -> Tensor:
-        guess, self._next = self._next, _NO_GUESS
         self._forwards += 1
-        return torch.full((), guess, dtype=dtype, device="cpu")
+        # A hook on saved tensors may compress them, and would get gradients where eager gives it none.
+        guesses = self._steps >= self._steps_needed and self._forwards == 1 and not top_saved_tensor_hooks(True)
+        return torch.full((), self._last if guesses else _NO_GUESS, dtype=dtype, device="cpu")
 
     def learn(self, actual: float) -> None:
-        self._next = actual if actual == self._last and self._forwards == 1 else _NO_GUESS
+        if actual != self._last or self._forwards != 1:
+            if 0 <= self._steps - self._steps_needed < _HITS_FOR_A_MISS:
+                self._steps_needed *= 2  # guessing has cost more than it saved
+            self._steps = 0
+        self._steps += self._forwards == 1
         self._last, self._forwards = actual, 0
 
 
 @dataclass(eq=False)
-class GuessedGradients:
+class GuessingLoops:
     """Each guess is saved for its own backward, which checks it. So a wrong one costs time and changes no result."""
 
     guesser: Guesser

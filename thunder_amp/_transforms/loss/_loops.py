@@ -75,9 +75,9 @@ class AssemblingLoop(_Loop):
 def _whole(length: int, share: Sequence[Tensor], dim: int | None) -> Tensor:
     shape = [share[0].shape[0], share[-1].shape[1]]
     if dim is None:
-        return empty(share[0], shape, torch.float32)
+        return _empty(share[0], shape, torch.float32)
     shape[dim] = length
-    return empty(share[0], shape, share[0].dtype)
+    return _empty(share[0], shape, share[0].dtype)
 
 
 def _add(total: Tensor, share: Sequence[Tensor], is_first: bool) -> None:
@@ -104,12 +104,12 @@ def _multiplies_into_float32(factor: Tensor) -> bool:
 _capability = functools.cache(torch.cuda.get_device_capability)
 
 
-def empty(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _empty(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return _buffers.empty(shape, dtype) if beside.is_cpu else beside.new_empty(shape, dtype=dtype)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else empty(tensor, tensor.shape, dtype).copy_(tensor)
+    return tensor if tensor.dtype is dtype else _empty(tensor, tensor.shape, dtype).copy_(tensor)
 
 
 class LoopBody:
@@ -151,9 +151,8 @@ class LoopBody:
         ours = build.transposed(gradient) if transposed else gradient
         left, right = (other, ours) if position else (ours, other)
         dim = None if is_summed else position
-        if (
-            gradient.meta.device.type == "cuda"
-        ):  # cuBLAS writes where the result belongs; the CPU's passes choose a kernel
+        # cuBLAS writes where the result belongs; the CPU's passes choose a kernel.
+        if gradient.meta.device.type == "cuda":
             return (left, right), dim
         result = build.value((left.meta.shape[0], right.meta.shape[1]), gradient.meta.dtype)
         return (build.call(aten.mm.default, (left, right), result),), dim
@@ -170,7 +169,7 @@ class LoopBody:
         symbols = {symbol for x in self._outer for number in x.meta.numbers for symbol in number.symbols}
         sizes = [Number(symbol, (symbol,)) for symbol in sorted(symbols)]
         inputs: list[Named] = [*self._inner, self._size, *sizes]
-        body = Trace("block", inputs, self.build.ops, tuple(results), self._names, "Fusion of the loss")
+        body = Trace("part", inputs, self.build.ops, tuple(results), self._names, "Fusion of the loss")
         return kind(context.compile(body, context), self._dims, self._spans, **more), [*self._outer, *sizes]
 
 

@@ -131,7 +131,7 @@ class _Rewriter:
     def run(self) -> dict[Op, list[Op]]:
         loss, layer = self._loss, self._layer
         self._replacements[loss.nll] = self._build.ops
-        if layer is not None and loss.backward is not None and _bands.suits(loss, layer):
+        if layer is not None and loss.backward is not None and _bands.suits(loss, loss.backward, layer):
             self._rewrite_in_bands(layer, loss.backward)
         else:
             self._rewrite_with_statistics()
@@ -142,11 +142,11 @@ class _Rewriter:
         arguments = self._as_one_class, total_weight.meta.dtype, *self._nll
         early_total = build.call(_calls.total_weight, arguments, build.like(total_weight.meta))
 
-        def at_target(guess: Value) -> Value:
+        def to_rows(guess: Value) -> Value:
             return self._row_gradients(build, backward.steps, guess, self._nll, early_total)[0]
 
         columns, rounding = self._columns(build), self._rounding(backward)
-        bands = _bands.Bands(build, layer, columns, self._target, result, at_target, rounding, self._context)
+        bands = _bands.Bands(build, layer, columns, self._target, result, to_rows, rounding, self._context)
         self._rewrite_nll(bands.picked)
         later = self._builder(backward.last)
         actual = self._actual_row_gradients(later, backward)[0]
