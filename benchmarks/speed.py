@@ -1,6 +1,6 @@
 """Time per step beside eager PyTorch and torch.compile, interleaved in one run.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--peers ...] [--seconds 10] [--caching-allocator] [--chart FILE]
+    python benchmarks/speed.py [WORKLOAD ... | --others] [--peers ...] [--seconds 10] [--caching-allocator] [--chart FILE]
 
 Each round times every contender in turn, so that a busy moment hurts all alike. The figure is the median round.
 """
@@ -21,6 +21,7 @@ from typing import NamedTuple
 import thunder
 import torch
 from limits import best_of, machine_limits, work_of
+from other_workloads import OTHER_WORKLOADS
 from torch._inductor import config as inductor_config
 from workloads import WORKLOADS, Compiler, Step
 
@@ -33,6 +34,7 @@ class Contender(NamedTuple):
     freezes: bool = False  # it ignores later changes of the weights, and so cannot train
 
 
+BY_NAME = WORKLOADS | OTHER_WORKLOADS
 OURS = "thunder_amp"
 CONTENDERS = {
     "eager": Contender(lambda model: model),
@@ -69,11 +71,11 @@ class Timing:
 def warmed_up(name: str, contender: str) -> Timing | None:
     """None if this contender cannot run the workload."""
     compiler, autocast, freezes = CONTENDERS[contender]
-    if freezes and WORKLOADS[name].training:
+    if freezes and BY_NAME[name].training:
         return None
     try:
         with inductor_config.patch(freezing=freezes):
-            step = WORKLOADS[name].prepare(compiler, autocast)
+            step = BY_NAME[name].prepare(compiler, autocast)
             for _ in range(WARM_UP_STEPS):
                 start = time.perf_counter()
                 step()
@@ -127,13 +129,14 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     peers = [name for name in CONTENDERS if name != OURS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(BY_NAME))
+    parser.add_argument("--others", action="store_true", help="run the models of other_workloads.py")
     parser.add_argument("--peers", nargs="+", choices=peers, default=[*RIVALS, "float32", "frozen"])
     parser.add_argument("--seconds", type=float, default=10, help="for each workload, after compilation")
     parser.add_argument("--caching-allocator", action="store_true", help="have glibc keep freed memory, for all")
     parser.add_argument("--chart", type=Path, help="a PNG file to draw the ratios in")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
+    if unknown := set(arguments.workloads) - set(BY_NAME):
         parser.error(f"no workload {', '.join(sorted(unknown))}")
     return arguments
 
@@ -147,7 +150,7 @@ def main() -> None:
     warnings.simplefilter("error", thunder_amp.FallbackWarning)
     contenders = [*dict.fromkeys(["eager", *arguments.peers]), OURS]
     results, work, faults, measured_limits = {}, {}, {}, []
-    for name in arguments.workloads or WORKLOADS:
+    for name in arguments.workloads or (OTHER_WORKLOADS if arguments.others else WORKLOADS):
         timings = measure(name, contenders, arguments.seconds)
         results[name] = {contender: statistics.median(t.seconds) for contender, t in timings.items()}
         work[name], faults[name] = work_of(timings["eager"].step), statistics.median(timings[OURS].faults)
@@ -165,7 +168,7 @@ def main() -> None:
         cells = [f"{times[contender] * 1e3:.4g}" if contender in times else "" for contender in contenders]
         share = work[name].least_seconds(limits) / times[OURS]
         cells += [f"{speed_ups(times)[OURS]:.2f}", f"{share:.0%}", f"{faults[name]:.0f}"]
-        print(f"| {WORKLOADS[name].description} | {' | '.join(cells)} |")
+        print(f"| {BY_NAME[name].description} | {' | '.join(cells)} |")
     if arguments.chart:
         draw(results, arguments.chart)
 

@@ -120,7 +120,7 @@ def distilgpt2() -> nn.Module:
     return pretrained("ForCausalLM", "distilbert/distilgpt2")
 
 
-def _text(rows: int, length: int) -> dict[str, Tensor]:
+def padded_text(rows: int, length: int) -> dict[str, Tensor]:
     """Token ids, of which every other row ends in padding."""
     mask = torch.ones(rows, length, dtype=torch.int64)
     mask[1::2, length * 3 // 4 :] = 0
@@ -140,7 +140,7 @@ def _lora() -> Built:
 
 def _classification() -> Built:
     model = pretrained("ForSequenceClassification", "distilbert/distilbert-base-uncased")
-    return model, {**_text(8, 128), "labels": torch.randint(2, (8,))}
+    return model, {**padded_text(8, 128), "labels": torch.randint(2, (8,))}
 
 
 def _llama() -> Built:
@@ -153,7 +153,7 @@ def _llama() -> Built:
 
 
 def _embedding() -> Built:
-    return pretrained("", "sentence-transformers/all-MiniLM-L6-v2"), _text(16, 64)
+    return pretrained("", "sentence-transformers/all-MiniLM-L6-v2"), padded_text(16, 64)
 
 
 def _resnet() -> Built:
