@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import ROUNDED, assert_like_eager, gradients, unfused
-from thunder_amp._capture.overlap import StillApart, lie_apart
+from thunder_amp._capture.overlap import lie_apart
 
 
 def count(fn, name):
@@ -16,17 +16,10 @@ def count(fn, name):
 
 def test_tensors_lie_apart_only_if_no_storage_of_theirs_overlaps():
     a, b, c = (torch.zeros(64) for _ in range(3))
-    assert lie_apart([a, b], [c]) and lie_apart([a[:8], a[8:]], [b, c])
+    assert lie_apart([a, b], [c]) and lie_apart([a[:8], a[8:]], [b, c]) and lie_apart([a], [b, torch.from_dlpack(c)])
     for alias in (a, a[60:], a.view(torch.int32), torch.from_dlpack(a[63:])):
         assert not lie_apart([b, a], [c, alias]) and not lie_apart([alias], [a])
     assert not lie_apart([a[:8], a[8:]], [a])
-
-
-def test_a_guard_that_has_held_notices_a_tensor_that_gets_another_storage():
-    written, other, guard = torch.ones(8), torch.ones(4), StillApart()
-    assert guard([written], [other]) and guard([written], [other])
-    other.data = written[4:]
-    assert not guard([written], [other]) and not guard([written], [other])
 
 
 @pytest.mark.parametrize("alias", [lambda x: x, torch.from_dlpack], ids=["a view", "another storage"])

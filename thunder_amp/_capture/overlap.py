@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,34 +13,23 @@ from thunder_amp._ir import Storages, Trace, flat
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.storage import address_of
 
+# A storage that can be resized is a whole allocation. Any other may be a part of some larger block of memory.
+_is_whole = UntypedStorage.resizable
+
 
 def lie_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     """Whether it is sure that a write into one of `written` changes none of `others`."""
-    ends = {}
-    for tensor in written:
-        storage, start = tensor.untyped_storage(), address_of(tensor)
-        if not storage.resizable():  # it may be a part of some larger block of memory
-            return False
-        ends[start] = start + storage.nbytes()
-    # These are whole allocations, so a storage that overlaps one begins inside it: after an odd number of the bounds.
+    targets = {tensor.untyped_storage(): tensor for tensor in written}
+    storages = [*map(Tensor.untyped_storage, others)]
+    if not all(map(_is_whole, targets)):
+        return False
+    if all(map(_is_whole, storages)):
+        return targets.keys().isdisjoint(storages)
+    ends = {(start := address_of(tensor)): start + storage.nbytes() for storage, tensor in targets.items()}
+    # A storage that overlaps a whole allocation begins inside it: after an odd number of the bounds.
     bounds = sorted([*ends, *ends.values()])
     places = map(bisect.bisect, itertools.repeat(bounds), map(address_of, others))
     return set(places).isdisjoint(range(1, len(bounds), 2))
-
-
-class StillApart:
-    """`lie_apart` for one guard. Storages that lay apart stay so, since one that moves gets new memory."""
-
-    def __init__(self) -> None:
-        self._storages: list[weakref.ref[UntypedStorage]] = []
-
-    def __call__(self, written: list[Tensor], others: list[Tensor]) -> bool:
-        storages = [*map(Tensor.untyped_storage, written + others)]
-        if storages == [known() for known in self._storages]:
-            return True
-        if is_apart := lie_apart(written, others):
-            self._storages = [*map(weakref.ref, storages)]
-        return is_apart
 
 
 def _holds_integers(source: Input) -> bool:
@@ -81,5 +69,5 @@ def guard_untouched(
             return frozenset()
     first, second = (", ".join(guards.adopt(x.real, x.path).variable for x in side) for side in sides)
     text = "a tensor that the function writes into may now share memory with one that it reads"
-    guards.require(f"{guards.constant(StillApart())}([{first}], [{second}])", text)
+    guards.require(f"{guards.constant(lie_apart)}([{first}], [{second}])", text)
     return frozenset(others)
