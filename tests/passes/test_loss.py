@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
 from tests.backends import partitioned
@@ -276,6 +277,22 @@ def test_bands_with_a_square_weight_that_is_not_transposed(in_bands):
 
     assert_like_eager(scenario, partitioned, 1e-5)
     assert set(in_bands) == {3}
+
+
+def test_a_layer_whose_factors_a_checkpoint_computes_again_stays_in_blocks(in_bands):
+    made = []
+
+    def loss_of(x, weight, labels):
+        return F.cross_entropy(checkpoint(lambda: F.linear(x.sin(), weight * 2), use_reentrant=False), labels)
+
+    def scenario(jit):
+        x, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (64, CLASSES))
+        made.append(jit(loss_of))
+        loss = made[-1](x, weight, torch.randint(CLASSES, (64,)))
+        return loss, gradients(loss, x, weight)
+
+    assert_like_eager(scenario, partitioned)
+    assert "blocked_softmax_backward" in lines(made[-1])[1]
 
 
 def test_a_float16_gradient_is_finite_though_its_share_of_some_rows_is_not(in_bands):

@@ -158,9 +158,8 @@ class LoopBody:
         return (build.call(aten.mm.default, (left, right), result),), dim
 
     def _other_factor(self, consumer: Consumer) -> Value:
-        if consumer.foreign is not None:
-            along = "classes" if consumer.sums_classes else "rows"
-            return self.take(consumer.foreign, **{along: consumer.position})
+        if consumer.foreign is not None:  # only in blocks
+            return self.take(consumer.foreign, classes=consumer.position if consumer.sums_classes else None)
         own = self._weight if consumer.sums_classes else self._x
         return own if consumer.transposed else self.build.transposed(own)
 
