@@ -13,7 +13,7 @@ from torch._inductor.compile_worker import subproc_pool
 from torch._subclasses import FakeTensorMode
 
 from tests.cache.support import assert_same
-from thunder_amp._cache import CachedCasts, Request, cache_info
+from thunder_amp._cache import CachedCasts, Request, cache_info, threads
 
 
 @pytest.fixture(autouse=True)
@@ -156,5 +156,6 @@ def test_the_thread_that_waits_for_inductors_compilers_does_not_stop_the_cache()
             other.start()
             wait_until_inside(other, subproc_pool._recv_msg)
             CachedCasts([Request("w", torch.bfloat16)], "auto")(weight)
+            assert not threads.others_may_call_torch()
         other.join()
     assert not cache_info().not_kept

@@ -13,18 +13,17 @@ from types import CodeType, FrameType, ModuleType
 
 from thunder_amp._torch.homes import COMPILE_WORKERS
 
-# Their threads compile, or wait in a way that no name on the line shows.
-_BYSTANDERS = ("thunder_amp.", f"{COMPILE_WORKERS}.")
+_INDUCTORS = f"{COMPILE_WORKERS}."  # its thread lasts as long as the process, and waits in a way that no name shows
 _WAITS = frozenset({"sleep", "input", "acquire", "wait", "recv", "accept"})
 
 
 def others_may_write() -> bool:
     """A thread that compiles or is in a compiled call does not."""
-    return _any_other_is_busy(_BYSTANDERS)
+    return _any_other_is_busy(("thunder_amp.", _INDUCTORS))
 
 
 def others_may_call_torch() -> bool:
-    return _any_other_is_busy(())
+    return _any_other_is_busy((_INDUCTORS,))
 
 
 def _any_other_is_busy(bystanders: tuple[str, ...]) -> bool:
