@@ -195,6 +195,14 @@ def modes() -> tuple[Hashable, ...]:
     )
 
 
+def settled(before: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """The modes that a trace was really made for, given those from before the tracing.
+
+    On some GPUs, the first attention in a process begins by changing the order in which torch prefers its kernels.
+    """
+    return *before[:-1], _has_cuda and _cuda_modes()
+
+
 def changed_modes(old: tuple[Hashable, ...], new: tuple[Hashable, ...]) -> str:
     changes = zip(_MODE_NAMES, old, new, strict=True)
     return "; ".join(f"{name} is no longer {before}, but {now}" for name, before, now in changes if before != now)

@@ -1,5 +1,8 @@
 """The operators that torch chooses where cuDNN is on, as it is on a GPU. The stand-in has their arithmetic."""
 
+import subprocess
+import sys
+
 import pytest
 import thunder
 import torch
@@ -33,6 +36,22 @@ def check(make_model, shapes, dtype, executor, operator, memory_format=torch.pre
 def test_attention(executor):
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         check(lambda: Block(64), [(2, 16, 64), (2, 12, 64)], torch.bfloat16, executor, "cudnn_attention")
+
+
+FIRST_ATTENTION = """
+import thunder, torch, thunder_amp
+
+fn = thunder_amp.jit(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), executors=["torch"])
+for _ in range(2):
+    fn(torch.ones(1, 2, 4, 8).cuda())
+print(thunder.cache_misses(fn))
+"""
+
+
+def test_the_first_attention_in_a_process_is_traced_once(monkeypatch):
+    """On an H100, torch 2.11 and later then move cuDNN to the front of the kernels that they prefer."""
+    monkeypatch.delenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", raising=False)
+    assert subprocess.check_output([sys.executable, "-c", FIRST_ATTENTION], text=True).split() == ["1"]
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

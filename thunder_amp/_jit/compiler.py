@@ -22,7 +22,7 @@ from thunder_amp._jit.options import Options
 from thunder_amp._jit.refusal import Reason, Refusal
 from thunder_amp._jit.stats import Stats
 from thunder_amp._policy import require_matches
-from thunder_amp._state import changed_modes, modes, untraceable_mode
+from thunder_amp._state import changed_modes, modes, settled, untraceable_mode
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
 from thunder_amp._torch.frames import MODULE_CALL
 from thunder_amp._torch.modes import compiler_stance
@@ -119,7 +119,7 @@ class Compiler:
                 return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
             if isinstance(found, Reason):
                 return self._fallback.run(call, found, compile_parts=found is not self._limit)
-            if self._is_caching:
+            if self._is_caching and found.modes == key[0]:
                 if len(self._by_key) >= _MOST_KEYS:
                     self._by_key.clear()
                 self._by_key[key] = (found, *(entry for entry in self._by_key.get(key, ()) if entry is not found))
@@ -234,6 +234,7 @@ class Compiler:
         captured = self._capture_for_sizes(failures, call)
         if isinstance(captured, Failure):
             return captured
+        now = settled(now)
         # A function's modules are known only now. One of Dynamo's graphs sees just a part of them.
         if self.options.policy and not self.stats.cache_misses and not isinstance(call.fn, FxGraph):
             require_matches(self.options.policy, captured.module_classes, captured.outermost_modules)
