@@ -88,6 +88,15 @@ def test_triton_keeps_a_rounding_that_was_asked_for():
 
 
 @needs_triton
+@pytest.mark.filterwarnings("error:.*could not compile")
+def test_triton_divides_exactly_and_keeps_subnormal_numbers():
+    """Only the source shows it: Triton's interpreter is exact either way."""
+    fn = thunder_amp.jit(lambda x: (x / x.exp()).ceil(), executors=["inductor"])
+    _, (source,) = run_and_get_code(fn, randn(72))
+    assert "div_rn(" in source and "'disable_ftz': False" not in source
+
+
+@needs_triton
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("rows", [2, 512])
 def test_a_wide_softmax_takes_no_more_kernels_than_with_torch_compile(rows):

@@ -27,6 +27,12 @@ def torch_at_least(release: str) -> bool:
 FAKE_CUMPROD_IS_EAGERS = torch_at_least("2.13")
 # In earlier releases the C++ `linear` fixes the symbolic sizes of an input that is not contiguous.
 LINEAR_KEEPS_SYMBOLS = torch_at_least("2.13")
+# The settings with which Triton divides exactly and keeps subnormal numbers. Torch 2.10 has none for the latter.
+EXACT_TRITON = (
+    {"eager_numerics.division_rounding": True, "eager_numerics.disable_ftz": True}
+    if torch_at_least("2.11")
+    else {"emulate_divison_rounding": True}
+)
 
 
 def warn_if_untested() -> None:

@@ -21,6 +21,7 @@ from tests.cuda.standin import TRITON_VARIABLE, values
 from thunder_amp._torch import inductor
 
 if importlib.util.find_spec("triton") is not None:
+    import triton
     import triton.language as tl
     from torch._inductor.runtime import triton_helpers
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -84,7 +85,7 @@ def _reduce_by_halves(reduction: Any, blocks: Any) -> list[Any]:
 def _as_python(source: str) -> Callable[..., None]:
     """From its text, which is all that a kernel from Inductor's cache has kept."""
     tree = ast.fix_missing_locations(interpreter.ASTTransformer().visit(ast.parse(source)))
-    scope = {"tl": tl, "core": tl.core, "tl_math": tl.math, "triton_helpers": triton_helpers}
+    scope = {"triton": triton, "tl": tl, "core": tl.core, "tl_math": tl.math, "triton_helpers": triton_helpers}
     scope |= {"libdevice": _Libdevice(), "interpreter_semantic": interpreter.interpreter_semantic}
     exec(compile(tree, "<a Triton kernel>", "exec"), scope)
     return scope[tree.body[0].name]

@@ -12,6 +12,7 @@ import torch
 from thunder_amp import _cpu
 from thunder_amp._fusion import Kernel, in_thread, is_store_empty
 from thunder_amp._ir import leaves
+from thunder_amp._patches import versions
 from thunder_amp._torch import inductor
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.graphs import record_graph
@@ -89,7 +90,7 @@ class Inductor:
 
 def _triton_kernel(graph: torch.fx.GraphModule, inputs: Sequence[Any], expected: Sequence[torch.Tensor]) -> Kernel:
     splits = {"split_reductions": False} if _has_only_small_sums(graph) else {}
-    with inductor.settings(splits), warnings.catch_warnings():
+    with inductor.settings(versions.EXACT_TRITON | splits), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _CUDA_WARNINGS)
         return TritonKernel(inductor.compile_graph(graph, inputs, expected), inputs, expected[0].device)
 
