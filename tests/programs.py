@@ -20,7 +20,7 @@ COMPUTATIONS = [
     *("torch.addmm({a}, {b}, {c})", "torch.einsum('ij,kj->ik', {a}, {b})", "F.mse_loss({a}, {b}.expand_as({a}))"),
     *("{a}.sum(0)", "{a}.mean(-1, keepdim=True)", "{a}.sum()", "{a}.tanh().prod(0)", "{a}.cumsum(0)", "{a} / len({b})"),
     *("{a}.softmax(-1)", "{a}.log_softmax(0)", "F.layer_norm({a}, {a}.shape[-1:])", "F.layer_norm({a}, (4,), bias)"),
-    *("torch.cat([{a}, {b}])", "torch.stack([{a}, {b}]).sum(0)", "torch.where({a} > 0, {b}, {c})", "{a}[[1, 0, 1]]"),
+    *("torch.cat([{a}, {b}])", "torch.stack([{a}, {b}]).sum(0)", "torch.where({a} > 0, {b}, {c})", "{a}[[-1, 0, -1]]"),
     *("{a}.to({dtype})", "{a}.type_as({b})", "{a}.to({device!r})", "{a}.contiguous()", "torch.ones_like({a})"),
     *("F.dropout({a}, 0.3)", "{a} + torch.rand_like({a})", "{a}.new_zeros({b}.shape)"),
     "{a} * 2 if {b}.dtype == torch.float32 else {a} + 1",

@@ -15,7 +15,7 @@ from torch import nn
 import thunder_amp
 from tests.backends import partitioned
 from tests.helpers import assert_like_eager, assert_same, gradients
-from thunder_amp._buffers import placement, pool
+from thunder_amp._buffers import pages, placement, pool
 
 WIDTH = 256
 
@@ -162,10 +162,11 @@ def test_collected_results_do_not_grow_the_buffers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_layer", [False, True], ids=["whole", "layer by layer"])
-def test_a_warm_step_makes_few_page_faults(by_layer):
+def test_a_warm_step_makes_few_page_faults(by_layer, monkeypatch):
     """Tensors of this size come from the kernel each time, whatever the C library's thresholds have grown to."""
     layers = [nn.Sequential(nn.Linear(64, 8192), nn.Tanh(), nn.Linear(8192, 64)) for _ in range(2)]
     model = nn.Sequential(*map(thunder_amp.jit, layers)) if by_layer else thunder_amp.jit(nn.Sequential(*layers))
+    monkeypatch.setattr(pages, "prefer_huge", lambda *_: None)  # fresh huge pages would take few faults too
     x, faults = torch.randn(2200, 64), []
     for _ in range(5):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -1,5 +1,6 @@
 """The nvFuser backend alone: an ATen graph goes in, and eager's values, dtypes and strides come out."""
 
+import itertools
 import math
 
 import pytest
@@ -84,9 +85,10 @@ def test_a_class_out_of_range_stops_at_an_assertion(reduction):
     x, valid = randn(2, 10), torch.tensor([-100, 9]).cuda()
     region = compiled(fn, x, valid)
     assert_as_eager(region, fn, x, valid)
-    for wrong in (10, -1):
+    assert (warm := region.shortcut(region, [x, valid], [])) is not region
+    for launch, wrong in itertools.product((region, warm), (10, -1)):
         with pytest.raises(RuntimeError, match="out of bounds"):
-            region(x, torch.tensor([3, wrong]).cuda())
+            launch(x, torch.tensor([3, wrong]).cuda())
 
 
 @pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])

@@ -6,7 +6,7 @@ import torch
 
 from tests.cuda.support import needs_cuda, randn
 from tests.helpers import assert_like_eager, unfused
-from thunder_amp import FallbackWarning
+from thunder_amp import FallbackWarning, _state
 
 pytestmark = needs_cuda
 
@@ -42,6 +42,14 @@ def test_the_device_that_the_function_chooses_is_in_the_trace():
     compiled(torch.ones(2))
     devices = [op.kwargs["device"] for op in thunder.last_traces(compiled)[-1].ops if "device" in op.kwargs]
     assert devices == [torch.device("cuda", 0)] * 3
+
+
+def test_each_current_device_gets_a_trace_of_its_own(monkeypatch):
+    compiled, x = unfused(lambda x: x.cuda()), randn(2).cpu()
+    compiled(x)
+    monkeypatch.setattr(_state, "current_device", lambda: 1)
+    compiled(x)
+    assert thunder.cache_misses(compiled) == 2
 
 
 @pytest.mark.parametrize("seed", [torch.manual_seed, torch.cuda.manual_seed_all])
