@@ -1,6 +1,7 @@
 """Time per step beside eager PyTorch and torch.compile, interleaved in one run.
 
-    python benchmarks/speed.py [WORKLOAD ... | --others] [--peers ...] [--seconds 10] [--caching-allocator] [--chart FILE]
+    python benchmarks/speed.py [WORKLOAD ... | --others] [--peers ...] [--seconds 10]
+                               [--caching-allocator] [--chart FILE]
 
 Each round times every contender in turn, so that a busy moment hurts all alike. The figure is the median round.
 """

@@ -195,7 +195,7 @@ WORKLOADS = {
     "gpt2-train": Workload("distilgpt2, fine-tuning, 4 × 128", lambda: _next_tokens(distilgpt2()), training=True),
     "gpt2-lora": Workload("distilgpt2, LoRA on a frozen base, 4 × 128", _lora, training=True),
     "bert-train": Workload("DistilBERT classification, training, 8 × 128", _classification, training=True),
-    "llama-train": Workload("Llama of width 256 with 32,000 words, training, 4 × 512", _llama, training=True),
+    "llama-train": Workload("Llama of width 256 with a vocabulary of 32,000, training, 4 × 512", _llama, training=True),
     "minilm": Workload("all-MiniLM-L6-v2, inference, 16 × 64", _embedding),
     "resnet": Workload("ResNet-50, inference, 4 × 224 × 224", _resnet),
     "resnet-train": Workload("ResNet-50, training, 4 × 224 × 224", _resnet_training, training=True),

@@ -21,7 +21,7 @@ class Cast:
     value: str  # a weight's path, or a name in the trace
     source: torch.dtype
     target: torch.dtype
-    how: str  # "cached", "fused", "batched" (one launch with other casts) or "alone"
+    how: str  # "cached", "fused", "batched" (in one call with other casts) or "alone"
     bytes: int  # of the result
     reason: str
     filename: str | None
