@@ -128,12 +128,12 @@ class Bottleneck(nn.Module):
                 x.uniform_(0.5 if "var" in name else -1, 1)
 
     def forward(self, x):
-        y = self.widen(self.narrow(x).relu_())
+        y = self.widen(F.hardtanh_(self.narrow(x), -0.3, 0.6))
         y += self.shortcut(x)
         return y.relu()
 
 
-def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_relu_that_follow():
+def test_a_1_by_1_convolution_does_the_norm_the_sum_and_the_clamp_that_follow():
     made = []
 
     def scenario(jit):
@@ -235,14 +235,61 @@ def test_large_filters_are_products(monkeypatch, training):
     )
 
 
-def test_what_follows_a_product_is_rounded_step_by_step(instructions):
+@pytest.mark.parametrize("bounds", [(0.0, torch.inf), (-0.3, 6.1), large_batch.UNBOUNDED])
+def test_what_follows_a_product_is_rounded_step_by_step(instructions, bounds):
     a, b = torch.randint(-9, 10, (301, 200)).bfloat16(), torch.randint(-9, 10, (200, 75)).bfloat16()
     statistics = torch.randn(75), torch.randn(75), torch.randn(75), torch.rand(75)
-    finish = large_batch.Finish(*statistics, 100 * torch.randn(301, 75).bfloat16(), 1e-5, True)
+    finish = large_batch.Finish(*statistics, 100 * torch.randn(301, 75).bfloat16(), 1e-5, bounds)
     expected = F.batch_norm((a.float() @ b.float()).bfloat16(), *statistics[2:], *statistics[:2]) + finish.residual
     result = torch.empty_like(expected)
     large_batch.Product(result, a, b, finish=finish).run()
-    assert (result != expected.relu()).float().mean() < 0.001  # a last bit of float32 may tip a rounding
+    assert (result != expected.clamp(*bounds)).float().mean() < 0.001  # a last bit of float32 may tip a rounding
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    "amounts, value, folds",
+    [
+        ((0, 0, 0, 0), 0.0, True),
+        ((1, 1, 2, 2), 0.0, True),
+        ((4, 4), 0.0, True),
+        ((0, 1, 0, 1), 0.0, False),
+        ((1, 1, 1, 1), 0.5, False),
+        ((-1, -1, -1, -1), 0.0, False),
+        ((0, 0, 0, 0, 1, -1), 0.0, False),
+    ],
+)
+def test_padding_between_convolutions(amounts, value, folds, training, layout):
+    made = []
+
+    def scenario(jit):
+        first, second = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, stride=(2, 1), padding=(1, 0), groups=8)
+        made.append(jit(lambda x: second(F.pad(first(x), amounts, value=value))))
+        with torch.set_grad_enabled(training), torch.autocast("cpu"):
+            y = made[-1](torch.randn(2, 3, 9, 10).contiguous(memory_format=layout))
+        return y, y.stride(), gradients(y, first.weight, second.weight) if training else []
+
+    assert_like_eager(scenario, partitioned, ROUNDED)
+    trace = str(thunder.last_traces(made[-1])[-1])
+    assert ("constant_pad_nd" not in trace) == (folds and not training)
+    assert trace.count("torch.contiguous_format") <= 1  # on the way out
+
+
+def test_an_image_that_is_written_after_it_was_padded():
+    def scenario(jit):
+        first, second = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3)
+
+        def fn(x):
+            y = first(x)
+            padded = F.pad(y, (1, 1, 1, 1))
+            y[:, :2] = 5.0
+            return second(padded), y
+
+        with torch.no_grad(), torch.autocast("cpu"):
+            return jit(fn)(torch.randn(2, 3, 9, 10))
+
+    assert_like_eager(scenario, partitioned, ROUNDED)
 
 
 def test_an_op_that_ignores_the_layout_of_its_image():

@@ -16,6 +16,7 @@ from thunder_amp._cpu.convolution import is_channels_last, use_channels_last
 from thunder_amp._cpu.dropout import draw_masks
 from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
+from thunder_amp._cpu.padding import fold_padding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, widen_in_products
 from thunder_amp._cpu.unread_results import drop_unread_results
@@ -99,12 +100,18 @@ def test_unread_indices_of_a_pooling_are_dropped():
     assert (names(before.forward), names(after.forward)) == (["max_pool2d_with_indices"], ["max_pool2d"])
 
 
-def test_a_product_takes_its_norm_and_its_relu():
-    _, after = before_and_after(
-        normalize_in_products, frozen(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.ReLU()), IMAGES
-    )
+@pytest.mark.parametrize("clamp", [nn.ReLU(), nn.ReLU6()])
+def test_a_product_takes_its_norm_and_its_clamp(clamp):
+    _, after = before_and_after(normalize_in_products, frozen(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), clamp), IMAGES)
     assert "convolution_and_norm" in names(after.forward)
-    assert {"native_batch_norm", "relu"}.isdisjoint(names(after.forward))
+    assert {"native_batch_norm", "relu", "hardtanh"}.isdisjoint(names(after.forward))
+
+
+def test_a_convolution_takes_over_the_padding_of_its_image():
+    model = frozen(nn.ZeroPad2d((2, 2, 1, 1)), nn.Conv2d(64, 8, 3, padding=1))
+    before, after = before_and_after(fold_padding, model, IMAGES.bfloat16())
+    assert "constant_pad_nd" in names(before.forward) and "constant_pad_nd" not in names(after.forward)
+    assert [op.args[4] for op in after.forward.ops if op.sym.name == "convolution"] == [[2, 3]]
 
 
 @pytest.mark.parametrize(

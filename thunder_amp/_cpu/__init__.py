@@ -10,6 +10,7 @@ from thunder_amp._cpu.embedding import add_embedding_rows
 from thunder_amp._cpu.filters import arrange_filters
 from thunder_amp._cpu.kernels import LEAST_WORK, has_native_products
 from thunder_amp._cpu.native import with_quick_rounding
+from thunder_amp._cpu.padding import fold_padding
 from thunder_amp._cpu.pixels import multiply_pixels, normalize_in_products
 from thunder_amp._cpu.products import arrange_weights, choose_products, takes_long, widen_in_products
 from thunder_amp._cpu.unread_results import drop_unread_results
@@ -21,6 +22,7 @@ PASSES = BackendPasses(
     before_cache=[
         on_each(draw_masks),
         on_each(add_embedding_rows),
+        fold_padding,
         use_channels_last,
         on_each(multiply_pixels),
         on_each(widen_in_products),

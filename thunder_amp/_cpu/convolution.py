@@ -20,6 +20,7 @@ _FOLLOWERS = {aten.native_batch_norm, aten.native_batch_norm_backward, aten.cat,
 _FOLLOWERS |= {aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward, aten.avg_pool2d}
 _FOLLOWERS |= {aten.avg_pool2d_backward, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool2d_backward}
 _FOLLOWERS |= {aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.gelu, aten.hardtanh, aten.hardswish}
+_FOLLOWERS |= {aten.constant_pad_nd}
 
 
 def _is_image(value: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thunder_amp import _buffers
 from thunder_amp._cpu import isa, native
-from thunder_amp._cpu.large_batch import Finish, Product, as_kernel, needs_library, suits
+from thunder_amp._cpu.large_batch import Bounds, Finish, Product, as_kernel, needs_library, suits
 from thunder_amp._cpu.windows import Windows
 from thunder_amp._torch.onednn import Geometry
 from thunder_amp._torch.plain import are_plain
@@ -82,10 +82,10 @@ def convolution_and_norm(
     residual: Tensor | None,
     geometry: Geometry,
     epsilon: float,
-    rectifies: bool,
+    bounds: Bounds,
 ) -> tuple[Tensor, Product]:
     residual = None if residual is None else _pixels(residual)
-    return _convolution(x, weight, bias, geometry, Finish(scale, shift, mean, variance, residual, epsilon, rectifies))
+    return _convolution(x, weight, bias, geometry, Finish(scale, shift, mean, variance, residual, epsilon, bounds))
 
 
 def _torchs_gradient(index: int, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

@@ -1,6 +1,7 @@
 """Large products with AVX-512. Our kernel reads the factors as they lie, so that no weight needs packing."""
 
 import functools
+import math
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from thunder_amp._torch.modes import in_dual_level
 from thunder_amp._torch.plain import are_plain, likeness_test
 
 # large_batch.cpp's `Problem`, with gaps for the addresses; and those, of the result and of `Product.operands`.
-_PROBLEM, _ADDRESSES = struct.Struct("4q 8x15q 8x15q 16xq 40xdq"), struct.Struct("9q")
+_PROBLEM, _ADDRESSES = struct.Struct("4q 8x15q 8x15q 16xq 40xd2f"), struct.Struct("9q")
 _OPERANDS = 8
 _PANEL = 64  # as there
 LEAST_ROWS = 24 if isa.WIDENS else 65
@@ -25,6 +26,9 @@ _LEAST_SHARE = 48 * _PANEL
 # Threads share a sum that is so long for each, and so many times as long as its result is wide.
 _LONG_SUM, _NARROW = 512, 8
 _MOST_REMEMBERED = 1024
+
+Bounds = tuple[float, float]
+UNBOUNDED = -math.inf, math.inf
 
 _library = native.Library("large_batch", isa.FLAGS, is_wanted=lambda: isa.HAS_OWN_KERNELS)
 needs_library = _library.needed_by
@@ -42,7 +46,7 @@ def suits(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
 
 
 class Finish(NamedTuple):
-    """What follows a product: a batch norm by its running statistics, then perhaps a sum, then perhaps a ReLU."""
+    """What follows a product: a batch norm by its running statistics, then perhaps a sum, then a clamp."""
 
     weight: Tensor
     bias: Tensor
@@ -50,7 +54,7 @@ class Finish(NamedTuple):
     variance: Tensor
     residual: Tensor | None
     epsilon: float
-    rectifies: bool
+    bounds: Bounds
 
     @property
     def tensors(self) -> list[Tensor | None]:
@@ -61,8 +65,8 @@ class Finish(NamedTuple):
             out, self.weight, self.bias, self.mean, self.variance, False, 0.0, self.epsilon, False
         )
         out = out.copy_(normed) if self.residual is None else torch.add(normed, self.residual, out=out)
-        if self.rectifies:
-            out.relu_()
+        if self.bounds != UNBOUNDED:
+            out.clamp_(*self.bounds)
 
 
 class Product(NamedTuple):
@@ -102,7 +106,7 @@ class Product(NamedTuple):
         if not (all(map(Tensor.is_contiguous, others)) and are_plain((a, b, *others))):
             return None
         sizes = rows, inner, columns, torch.get_num_threads()
-        settings = (self.finish.epsilon, self.finish.rectifies) if self.finish else (0.0, False)
+        settings = (self.finish.epsilon, *self.finish.bounds) if self.finish else (0.0, *UNBOUNDED)
         return _PROBLEM.pack(*sizes, *left, *right, self.out.dtype is torch.float32, *settings)
 
 

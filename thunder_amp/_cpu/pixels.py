@@ -1,14 +1,18 @@
 """Leaves channels-last convolutions to the kernels that make matrix products of them."""
 
+import math
+
 import torch
 
 from thunder_amp._cpu.convolution import geometry_of, is_channels_last, is_native_convolution
 from thunder_amp._cpu.convolving import convolution_and_norm, convolution_as_product, filter_gradient, image_gradient
-from thunder_amp._cpu.large_batch import suits
+from thunder_amp._cpu.large_batch import UNBOUNDED, Bounds, suits
 from thunder_amp._ir import Builder, Flow, Op, Storages, Trace, Value, replaced
 from thunder_amp._transforms import Context, Pair
 
 aten = torch.ops.aten
+
+_LARGEST = torch.finfo(torch.bfloat16).max
 
 
 def _suits_our_product(weight: Value, result: Value) -> bool:
@@ -54,8 +58,18 @@ def _is_plain_norm(op: Op | None) -> bool:
     return all(isinstance(x, Value) and x.meta.dtype is torch.float32 for x in op.args[1:5])
 
 
+def _bounds(op: Op) -> Bounds | None:
+    """Between which it clamps, if it is a ReLU or a ReLU6 or the like."""
+    if op.target is aten.relu.default:
+        return 0.0, math.inf
+    if op.target is aten.hardtanh.default and len(op.args) == 3 and all(type(x) in (int, float) for x in op.args[1:]):
+        least, most = op.args[1:]
+        return (least, most) if -_LARGEST <= least <= most <= _LARGEST else None
+    return None
+
+
 def _followers(convolution: Op, flow: Flow, taken: dict[Op, list[Op]]) -> tuple[list[Op], Value | None]:
-    """The batch norm, the sum and the ReLU that alone read its result in turn, and what that sum adds."""
+    """The batch norm, the sum and the clamp that alone read its result in turn, and what that sum adds."""
     if (norm := flow.only_reader(convolution.output)) is None or not _is_plain_norm(norm):
         return [], None
     chain, residual = [norm], None
@@ -64,7 +78,7 @@ def _followers(convolution: Op, flow: Flow, taken: dict[Op, list[Op]]) -> tuple[
         others = [x for x in add.args if isinstance(x, Value) and x.name != result.name and x.meta == result.meta]
         if others and not add.kwargs:
             chain, residual = [norm, add], others[0]
-    if (last := flow.only_reader(chain[-1].outputs[0])) is not None and last.target is aten.relu.default:
+    if (last := flow.only_reader(chain[-1].outputs[0])) is not None and _bounds(last):
         chain.append(last)
     if any(op.target is aten.max_pool2d.default for op in flow.readers(chain[-1].outputs[0])):
         return [], None  # they are fused with the pooling, which alone would stay with torch's slow kernel
@@ -86,7 +100,7 @@ def normalize_in_products(pair: Pair, context: Context) -> Pair:
         read = storages.groups(name for step in (op, *chain) for name in step.reads)
         if (result := chain[-1].outputs[0]).meta == op.output.meta and storages.mutated.isdisjoint(read):
             (*operands, geometry), norm = op.args, chain[0].args
-            args = *operands, *norm[1:5], residual, geometry, norm[7], chain[-1].target is aten.relu.default
+            args = *operands, *norm[1:5], residual, geometry, norm[7], _bounds(chain[-1]) or UNBOUNDED
             changed |= {step: [] for step in (op, *chain)}
             changed[chain[-1]] = [Op.call(convolution_and_norm, args, result, site=op.site)]
     if not changed:

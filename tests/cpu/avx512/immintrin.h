@@ -125,6 +125,7 @@ inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   return by_lane<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
 }
 inline __m512 _mm512_max_ps(__m512 a, __m512 b) { return by_lane<__m512>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
+inline __m512 _mm512_min_ps(__m512 a, __m512 b) { return by_lane<__m512>([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
 inline __m512 _mm512_sqrt_ps(__m512 x) { return by_lane<__m512>([&](int i) { return std::sqrt(x[i]); }); }
 inline __m512 _mm512_roundscale_ps(__m512 x, int) { return by_lane<__m512>([&](int i) { return std::nearbyint(x[i]); }); }
 inline __m512 _mm512_maskz_scalef_ps(__mmask16 k, __m512 x, __m512 power) {

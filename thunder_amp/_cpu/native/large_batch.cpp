@@ -51,7 +51,7 @@ struct Finish {
   const float *weight, *bias, *mean, *variance;  // of a batch norm; null if nothing follows
   const bf16* residual;                          // laid out as the result, or null
   double epsilon;
-  int64_t rectifies;
+  float least, most;
 };
 
 struct Problem {
@@ -347,8 +347,10 @@ void multiply_tile(const Problem& p, const Tile& t) {
     each_sum([&](__m512& x, int row, int at) {
       x = rounded(x) + widened(residual + row * out_row + at, lanes(row, at));
     });
-  if (p.finish.rectifies)  // in this order, the maximum keeps a NaN
-    each_sum([](__m512& x, int, int) { x = _mm512_max_ps(_mm512_setzero_ps(), x); });
+  if (p.finish.mean)  // in this order of operands, a NaN stays
+    each_sum([least = _mm512_set1_ps(p.finish.least), most = _mm512_set1_ps(p.finish.most)](__m512& x, int, int) {
+      x = _mm512_min_ps(most, _mm512_max_ps(least, x));
+    });
   if (p.is_out_wide)
     return each_sum([&](__m512 x, int row, int at) {
       _mm512_mask_storeu_ps(reinterpret_cast<float*>(out) + row * out_row + at, lanes(row, at), rounded(x));
