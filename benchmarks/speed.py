@@ -27,6 +27,7 @@ from torch._inductor import config as inductor_config
 from workloads import WORKLOADS, Compiler, Step
 
 import thunder_amp
+from thunder_amp._torch import onednn
 
 
 class Contender(NamedTuple):
@@ -46,7 +47,9 @@ CONTENDERS = {
     "thunder": Contender(thunder.jit),
     OURS: Contender(thunder_amp.jit),
 }
-HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# With AVX-512 alone, oneDNN says that it supports bfloat16, but only emulates it.
+IS_EMULATED = onednn.has_wide_vectors_only() and not onednn.has_bfloat16_vectors()
+HAS_BFLOAT16 = onednn.multiplies(torch.bfloat16) and not IS_EMULATED
 # What a user of this machine would choose between.
 RIVALS = ["eager", "compile"] + ([] if HAS_BFLOAT16 else ["float32", "float32-compile"])
 # With these, glibc keeps the memory that is freed.
