@@ -112,6 +112,25 @@ def test_an_image_or_a_result_of_one_column(width, padding):
     assert_like_eager(scenario, partitioned, ROUNDED)
 
 
+@pytest.mark.parametrize(
+    "make, width",
+    [
+        (lambda: nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8), 49),
+        (lambda: nn.ConvTranspose2d(8, 33, 2, dilation=(2, 1)), 49),
+        (lambda: nn.Conv2d(8, 8, 3, stride=(1, 4), padding=(0, 2), groups=4), 3),
+    ],
+    ids=["dilated", "transposed", "narrow"],
+)
+def test_filter_gradients_that_onednn_gets_wrong_with_channels_last(make, width):
+    def scenario(jit):
+        layer = make()
+        with torch.autocast("cpu"):
+            y = jit(layer)(torch.randn(2, 8, 9, width))
+        return y, gradients(y, layer.weight)
+
+    assert_like_eager(scenario, partitioned, ROUNDED)
+
+
 class Bottleneck(nn.Module):
     def __init__(self):
         super().__init__()

@@ -38,15 +38,27 @@ def is_channels_last(image: Value) -> bool:
     return image.meta == _channels_last(image.meta)
 
 
+def _goes_wrong_with_channels_last(op: Op) -> bool:
+    """The shapes for which oneDNN's kernels for that layout give garbage."""
+    is_forward = op.target is aten.convolution.default
+    result, x = (op.output, op.args[0]) if is_forward else op.args[:2]
+    stride, _, dilation, transposed = op.args[3 if is_forward else 4 :][:4]
+    widths = x.meta.shape[3], result.meta.shape[3]
+    if 1 in widths or (stride[-1] != 1 and not all(type(width) is int for width in widths)):
+        return True  # a stride with an image of one column
+    if is_forward:
+        return False
+    # These spoil the filters' gradient.
+    is_narrower_than_stride = stride[-1] != 1 and widths[1 if transposed else 0] < stride[-1]
+    return bool(is_narrower_than_stride or dilation[0] != 1)
+
+
 def is_native_convolution(op: Op) -> bool:
     """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision."""
     if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
         return False
-    images = (op.args[0], op.output) if op.target is aten.convolution.default else op.args[:2]
-    stride = op.args[3 if op.target is aten.convolution.default else 4][-1]
-    widths = [image.meta.shape[3] for image in images]
-    if 1 in widths or (stride != 1 and not all(type(width) is int for width in widths)):
-        return False  # with channels last and a stride, oneDNN gives garbage for images of one column
+    if _goes_wrong_with_channels_last(op):
+        return False
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
     return is_low and meta.numel > 0 and kernels.has_native_products(meta.dtype)
