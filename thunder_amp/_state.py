@@ -200,7 +200,7 @@ def settled(before: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
 
     On some GPUs, the first attention in a process begins by changing the order in which torch prefers its kernels.
     """
-    return *before[:-1], _has_cuda and _cuda_modes()
+    return *before[:-1], modes()[-1]
 
 
 def changed_modes(old: tuple[Hashable, ...], new: tuple[Hashable, ...]) -> str:

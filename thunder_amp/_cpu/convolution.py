@@ -1,5 +1,6 @@
 """Convolutional networks: channels last from one convolution to the next."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,11 +39,17 @@ def is_channels_last(image: Value) -> bool:
     return image.meta == _channels_last(image.meta)
 
 
+def _settings(convolution: Op) -> Sequence[Any]:
+    """The stride, padding, dilation, `transposed`, output padding and groups, of the forward or the backward."""
+    start = 3 if convolution.target is aten.convolution.default else 4
+    return convolution.args[start : start + 6]
+
+
 def _goes_wrong_with_channels_last(op: Op) -> bool:
     """The shapes for which oneDNN's kernels for that layout give garbage."""
     is_forward = op.target is aten.convolution.default
     result, x = (op.output, op.args[0]) if is_forward else op.args[:2]
-    stride, _, dilation, transposed = op.args[3 if is_forward else 4 :][:4]
+    stride, _, dilation, transposed, _, _ = _settings(op)
     widths = x.meta.shape[3], result.meta.shape[3]
     if 1 in widths or (stride[-1] != 1 and not all(type(width) is int for width in widths)):
         return True  # a stride with an image of one column
@@ -66,8 +73,7 @@ def is_native_convolution(op: Op) -> bool:
 
 def geometry_of(convolution: Op) -> onednn.Geometry | None:
     """Of the forward or the backward. None if the convolution is transposed."""
-    start = 3 if convolution.target is aten.convolution.default else 4
-    stride, padding, dilation, transposed, _, groups = convolution.args[start : start + 6]
+    stride, padding, dilation, transposed, _, groups = _settings(convolution)
     padding, stride, dilation = ((sizes[0], sizes[-1]) for sizes in (padding, stride, dilation))
     return None if transposed else (padding, stride, dilation, groups)
 
