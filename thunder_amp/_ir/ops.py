@@ -12,10 +12,11 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
 from thunder_amp._ir.sites import CastReason, Site
-from thunder_amp._ir.spelling import ATEN, RUNNABLE_CASTS, aten_name, code_for, operator_symbol, quickest
+from thunder_amp._ir.spelling import ATEN, RUNNABLE_CASTS, aten_name, code_for, operator_symbol
 from thunder_amp._ir.trees import leaves, map_leaves
 from thunder_amp._ir.values import Named, Number, Value
 from thunder_amp._torch.dispatch import OpOverload
+from thunder_amp._torch.overloads import quickest
 
 aten = torch.ops.aten
 

@@ -4,7 +4,6 @@ import functools
 import keyword
 import math
 import re
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,28 +13,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import Symbol
 
 from thunder_amp._torch.dispatch import OpOverload
-from thunder_amp._torch.overloads import bare_call_of, functional
-
-aten = torch.ops.aten
-
-# These do what the operator does, without the cost of boxing the arguments.
-_DIRECT_CALLS: dict[Any, Callable[..., Any]] = {
-    aten.addmm.default: torch.addmm,
-    aten.bmm.default: torch.bmm,
-    aten.mm.default: torch.mm,
-    aten.relu.default: torch.relu,
-    aten.t.default: torch.t,
-    aten.permute.default: torch.permute,
-    aten.transpose.int: torch.transpose,
-    aten.reshape.default: torch.reshape,
-    aten.detach.default: torch.detach,
-    aten.linear.default: functional.linear,
-    aten.gelu.default: functional.gelu,
-    aten.embedding.default: torch.embedding,
-    aten.copy_.default: torch.Tensor.copy_,
-    aten.index_copy_.default: torch.Tensor.index_copy_,
-}
-
+from thunder_amp._torch.overloads import quickest
 
 # A cast that no executor has fused stays a prim in the printed trace; these names then make torch run it.
 RUNNABLE_CASTS = {
@@ -80,17 +58,14 @@ def aten_name(operator: OpOverload) -> str | None:
         return None
     if not hasattr(ATEN, name):
         packet = operator.overloadpacket
-        default = quickest(packet.default) if "default" in packet.overloads() else packet
-        # Unlike a built-in function, a partial can hold the other overloads as attributes.
-        setattr(ATEN, name, functools.partial(default))
+        setattr(ATEN, name, quickest(packet.default) if "default" in packet.overloads() else functools.partial(packet))
     if overload == "default":
         return f"aten.{name}"
-    setattr(getattr(ATEN, name), overload, quickest(operator))
+    if not isinstance(holder := getattr(ATEN, name), functools.partial):
+        # Unlike a built-in function, a partial can hold the other overloads as attributes. It is slower to call.
+        setattr(ATEN, name, holder := functools.partial(holder))
+    setattr(holder, overload, quickest(operator))
     return str(operator)
-
-
-def quickest(operator: OpOverload) -> Callable[..., Any]:
-    return _DIRECT_CALLS.get(operator, bare_call_of(operator))
 
 
 def code_for(value: Any, objects: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """An operator's schema and name, and its siblings."""
 
 import functools
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -11,9 +12,38 @@ from thunder_amp._torch.dispatch import OpOverload, OpOverloadPacket, has_kernel
 NO_REDUCTION, MEAN, SUM = range(3)  # ATen's codes for the reductions of a loss
 
 schema_of = attrgetter("_schema")
-bare_call_of = attrgetter("_op")  # the C function, without the overload's Python round it
-functional = torch._C._nn  # the C functions of `torch.nn.functional`, whoever has patched that
 qualified_name = attrgetter("_qualified_op_name")  # a packet's, such as "aten::add"
+functional = torch._C._nn  # the C functions of `torch.nn.functional`, whoever has patched that
+
+# They have siblings, but their own arguments lead torch's function of that name back to them.
+_TOLD_APART = {
+    *("aten::add.Tensor", "aten::sub.Tensor", "aten::mul.Tensor", "aten::transpose.int"),
+    *("aten::addmm", "aten::bmm", "aten::mm", "aten::copy_", "aten::index_copy_"),
+}
+
+
+def quickest(operator: OpOverload) -> Callable[..., Any]:
+    """What does the operator's work, on its arguments, in the least time.
+
+    `torch.ops` boxes the arguments and results, which takes longer than many a small op. Torch's own functions do not.
+    """
+    return _function_for(operator) or operator._op
+
+
+def _function_for(operator: OpOverload) -> Callable[..., Any] | None:
+    packet, names = operator.overloadpacket, [name for name, _ in _parameters(operator)]
+    # A function that makes a tensor takes its device from the caller's default.
+    if operator.namespace != "aten" or "device" in names:
+        return None
+    siblings = [x for x in (getattr(packet, name) for name in packet.overloads()) if not _takes_out(x)]
+    if siblings != [operator] and operator.name() not in _TOLD_APART:
+        return None
+    homes = [torch._C._VariableFunctions, functional, *([torch._C.TensorBase] if names[:1] == ["self"] else [])]
+    return next(filter(callable, (getattr(home, packet.__name__, None) for home in homes)), None)
+
+
+def _takes_out(operator: OpOverload) -> bool:
+    return any(argument.is_out for argument in operator._schema.arguments)
 
 
 def operator_behind(fn: Any) -> Any:
