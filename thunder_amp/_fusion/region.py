@@ -20,6 +20,10 @@ _MOST_REMEMBERED = 1024
 
 _thread_count = torch.get_num_threads
 
+# A call that can be repeated without a look-up: its number of threads, the test of its tensors, and its kernel.
+_Call = tuple[int, Callable[..., bool], Kernel]
+_NO_CALL: _Call = 0, lambda *tensors: False, lambda *args: ()
+
 
 class Region:
     def __init__(self, name: str, backend: Backend, body: Body, examples: Mapping[str, Any]) -> None:
@@ -30,26 +34,28 @@ class Region:
         self._in_background = False
         self._count, self._has_symbols = len(body.tensors), bool(body.symbols)
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
-        # For a number of threads and the symbols' values: the kernel that ran last, and the test of what it may get.
-        self._latest: dict[Hashable, tuple[Callable[..., bool], Kernel]] = {}
+        self._latest = _NO_CALL
+        self._latest_by_symbols: dict[Hashable, _Call] = {}
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         self.unfused_because = None
-        setting: Hashable
         if self._has_symbols:
-            tensors, setting = args[: self._count], (_thread_count(), *args[self._count :])
+            tensors, latest = args[: self._count], self._latest_by_symbols.get(args[self._count :], _NO_CALL)
         else:
-            tensors, setting = args, _thread_count()
-        latest = self._latest.get(setting)
-        if latest is not None and latest[0](*tensors) and not in_dual_level():
-            return latest[1](*args)
+            tensors, latest = args, self._latest
+        threads, are_alike, kernel = latest
+        if threads == _thread_count() and are_alike(*tensors) and not in_dual_level():
+            return kernel(*args)
+        return self._look_up(args)
+
+    def _look_up(self, args: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+        tensors, symbols, threads = args[: self._count], args[self._count :], _thread_count()
         if not are_plain(tensors):
             return self._run_unfused("A kernel cannot read its tensors, or would bypass a mode.", *args)
-        key = (setting, *((x.dtype, x.shape, x.stride()) for x in tensors))
-        kernel = self._kernels.get(key)
-        if kernel is None:
+        key = (threads, symbols, *((x.dtype, x.shape, x.stride()) for x in tensors))
+        if (kernel := self._kernels.get(key)) is None:
             return self._first_call(key, args)
-        self._latest[setting] = likeness_test(tensors), kernel
+        self._latest = self._latest_by_symbols[symbols] = threads, likeness_test(tensors), kernel
         return kernel(*args)
 
     def compile_ahead(self, in_background: bool) -> Build[Compiled] | None:
@@ -75,7 +81,7 @@ class Region:
     def _keep(self, key: tuple[Any, ...], kernel: Kernel) -> Kernel:
         if len(self._kernels) >= _MOST_REMEMBERED:
             self._kernels.clear()
-            self._latest.clear()
+            self._latest_by_symbols.clear()
         self._kernels[key] = kernel
         return kernel
 

@@ -1,8 +1,10 @@
 """The passes from a capture to traces that can run, in order."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 from thunder.core.trace import TraceCtx
@@ -56,6 +58,10 @@ class Steps(list[Any]):
         function.__globals__.update(SIZE_FUNCTIONS)
         if not isinstance(self[-1], Trace):  # another transform's: its imports have replaced our `prims` and `dtypes`
             function.__globals__.update(self[-1].python_ctx())
+        for name, value in function.__globals__.items():
+            # The interpreter enters a bound method directly, and an instance's `__call__` only by way of C.
+            if isinstance(inspect.getattr_static(type(value), "__call__", None), FunctionType):
+                function.__globals__[name] = value.__call__
         if len(self[-1].bound_symbols) > _MANY_LINES:
             function.__code__ = function.__code__.replace(co_stacksize=function.__code__.co_stacksize + _OWN_CHUNK)
         return function
