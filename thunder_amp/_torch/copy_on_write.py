@@ -20,7 +20,7 @@ def sparing_marks(kernel: Callable[..., Result], examples: Sequence[torch.Tensor
     """`kernel`, for calls whose first arguments have the shapes, strides and dtypes of `examples`."""
     # For each input that may be marked: its position, and its aliases by where they lie.
     spared: list[tuple[int, dict[tuple[int, Any], torch.Tensor]]] = [
-        (position, {}) for position, example in enumerate(examples) if _may_be_marked(example)
+        (position, {}) for position, example in enumerate(examples) if may_be_marked(example)
     ]
     if not spared:
         return kernel
@@ -41,7 +41,7 @@ def sparing_marks(kernel: Callable[..., Result], examples: Sequence[torch.Tensor
     return call
 
 
-def _may_be_marked(tensor: torch.Tensor) -> bool:
+def may_be_marked(tensor: torch.Tensor) -> bool:
     """Marked now, or a weight or a view of one."""
     base = tensor if tensor._base is None else tensor._base
     return isinstance(base, torch.nn.Parameter) or base.requires_grad or is_copy_on_write(tensor)

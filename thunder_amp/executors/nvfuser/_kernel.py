@@ -10,8 +10,8 @@ from thunder.core.prims import PrimIDs
 from torch import Tensor
 
 from thunder_amp._ir import leaves
-from thunder_amp._torch.copy_on_write import sparing_marks
-from thunder_amp._torch.storage import reinterpret, shares_memory, storage_of
+from thunder_amp._torch.copy_on_write import may_be_marked, sparing_marks
+from thunder_amp._torch.storage import is_copy_on_write, reinterpret, shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
 from thunder_amp.executors.nvfuser._lower import PrimCall, lower
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
@@ -91,7 +91,23 @@ class Kernel:
                 torch.ops.aten._assert_async.msg(results.pop(), message)
             return results
 
-        return sparing_marks(launch, examples)
+        general = sparing_marks(launch, examples)
+        if views or scalars or messages or positions != list(range(len(examples))):
+            return general
+        return _passing_on(cache.execute, general, examples)
+
+
+def _passing_on(execute: Launch, general: Launch, examples: Sequence[Tensor]) -> Launch:
+    """For a fusion that takes the region's tensors as they are, which most do. Only a mark needs the general way."""
+    count, weights = len(examples), [position for position, x in enumerate(examples) if may_be_marked(x)]
+
+    def launch(*args: Any) -> Sequence[Tensor]:
+        for position in weights:
+            if is_copy_on_write(args[position]):
+                return general(*args)
+        return execute(args[:count])
+
+    return launch
 
 
 def _sizes_of(args: Sequence[Any]) -> Hashable:
