@@ -102,7 +102,8 @@ class CachedCasts:
                 for outdated in list(self._recalls) if len(self._recalls) >= _MOST_RECALLS else [key]:
                     if (old := self._recalls.pop(outdated, None)) is not None:
                         old.copies = None
-                recall = self._recalls[key] = Recall(weights, shortcuts)
+                are_guarded = all(request.is_guarded for request in self.requests)
+                recall = self._recalls[key] = Recall(weights, shortcuts, are_guarded)
                 STORE.vouch_for(recall, weights)
 
     def _while_changing(self, changing: Changing, weights: Sequence[Tensor]) -> list[Tensor]:

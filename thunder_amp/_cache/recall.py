@@ -6,9 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from thunder_amp._torch.plain import likeness_test
+from thunder_amp._torch.storage import is_dense
 from thunder_amp._torch.tensors import write_count
 
 _storage, _offset = Tensor.untyped_storage, Tensor.storage_offset
+
+
+def _fills_its_storage(weight: Tensor) -> bool:
+    """Then no tensor like it can begin elsewhere in that storage."""
+    return is_dense(weight.shape, weight.stride()) and weight.nbytes == weight.untyped_storage().nbytes()
 
 
 class Recall:
@@ -16,21 +22,23 @@ class Recall:
 
     __slots__ = ("copies", "_marks", "_storages", "_offsets", "_versions", "_tests", "_are_alike")
 
-    def __init__(self, weights: Sequence[Tensor], shortcuts: Sequence[Any]) -> None:
+    def __init__(self, weights: Sequence[Tensor], shortcuts: Sequence[Any], are_guarded: bool) -> None:
+        """`are_guarded` says that the caller has checked the weights' dtypes, devices, shapes and strides."""
         copies, marks, storages, offsets, _, _, _, versions, tests = map(list, zip(*shortcuts, strict=True))
         self.copies: tuple[Tensor, ...] | None = tuple(copies)  # None once it is revoked
-        self._marks, self._storages, self._offsets, self._versions = marks, storages, offsets, versions
+        self._marks, self._storages, self._versions = marks, storages, versions
+        self._offsets = None if all(map(_fills_its_storage, weights)) else offsets
         # The weights of one CUDA stream share their test.
         self._tests = list({test: position for position, test in enumerate(tests) if test is not None}.items())
-        self._are_alike = likeness_test(weights)
+        self._are_alike = None if are_guarded else likeness_test(weights)
 
     def copies_for(self, weights: Sequence[Tensor], marks: list[bool]) -> tuple[Tensor, ...] | None:
         """`marks` must have been read before this call."""
         if not (
             marks == self._marks
-            and self._are_alike(*weights)
+            and (self._are_alike is None or self._are_alike(*weights))
             and [*map(_storage, weights)] == [storage() for storage in self._storages]
-            and [*map(_offset, weights)] == self._offsets
+            and (self._offsets is None or [*map(_offset, weights)] == self._offsets)
             and [*map(write_count, weights)] == self._versions
         ):
             return None

@@ -36,3 +36,4 @@ class Request:
     dtype: torch.dtype
     layout: Layout | None = None
     may_be_uncast: bool = False  # its reader takes the weight itself too, where no copy would be kept
+    is_guarded: bool = False  # the trace's guards have fixed the weight's dtype, device, shape and strides

@@ -64,8 +64,11 @@ def cache_weight_casts(pair: Pair, context: Context) -> Pair:
 
 
 def _look_up(casts: list[Op], name: str, context: Context) -> Op:
-    requests = [Request(context.weights[op.args[0].name], op.output.meta.dtype) for op in casts]
     weights, copies = [op.args[0] for op in casts], [op.output for op in casts]
+    requests = [
+        Request(context.weights[weight.name], copy.meta.dtype, is_guarded=not weight.meta.numbers)
+        for weight, copy in zip(weights, copies, strict=True)
+    ]
     return Op.call(CachedCasts(requests, context.lifetime), weights, copies, name=name, subsymbols=casts)
 
 
