@@ -121,6 +121,23 @@ def test_no_fake_reaches_the_user(fn):
     assert_like_eager(lambda jit: [described(compiled(x)) for compiled in [jit(fn)] for x in (X, X + 1)])
 
 
+NEW_TENSORS_ON_AN_INPUT = {
+    "Parameter": nn.Parameter,
+    "by keyword": lambda x: nn.Parameter(data=x, requires_grad=False) * 2,
+    "ParameterList": lambda x: nn.ParameterList([x])[0] * 2,
+    "as_subclass": lambda x: x.as_subclass(torch.Tensor) * 2,
+    "copy": lambda x: copy.copy(x) * 2,
+    "set_": lambda x: torch.empty(0).set_(x) * 2,
+}
+
+
+@pytest.mark.parametrize("make", NEW_TENSORS_ON_AN_INPUT.values(), ids=NEW_TENSORS_ON_AN_INPUT)
+def test_a_tensor_made_on_an_inputs_memory_past_the_modes_runs_eagerly(make):
+    fn = unfused(lambda x: make(x))
+    with pytest.warns(FallbackWarning):
+        assert_same([fn(X), fn(X + 1)], [make(X), make(X + 1)])
+
+
 def test_a_module_that_is_first_imported_inside_gets_real_tensors(tmp_path, monkeypatch):
     (tmp_path / "lazily_imported.py").write_text("import torch\nTABLE = torch.ones(3) * 2")
     monkeypatch.syspath_prepend(tmp_path)

@@ -201,6 +201,7 @@ class Machine:
         may_write = not (within(module, ("builtins", "torch")) or any(map(callable, (*args, *kwargs.values()))))
         with self.effects.refusing_writes((*args, *kwargs.values()) if may_write else ()):
             result = self.guards.arrays.call(fn, args, kwargs)
+        unknown.refuse_unseen_alias(self.guards, origin, (args, kwargs), result)
         if (type(result) is fn or module in _HASHES) and is_stateful(type(result)):
             self.created[id(result)] = result
         return result

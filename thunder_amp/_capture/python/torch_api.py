@@ -22,7 +22,7 @@ from thunder_amp._capture.python.reach import names_in
 from thunder_amp._capture.python.seeds import Seeds
 from thunder_amp._capture.python.settings import Settings
 from thunder_amp._capture.tensors.recorder import Recorder
-from thunder_amp._errors import UnsupportedError
+from thunder_amp._errors import UnsupportedError, refusal
 from thunder_amp._ir import Op, leaves
 from thunder_amp._paths import ModulePaths, is_method, is_sharded
 from thunder_amp._state import KEYED_DEVICE_TYPES
@@ -98,6 +98,9 @@ class TorchApi:
             torch.compile: lambda fn=None, **_: fn or (lambda fn: fn),
             detect_fake_mode: lambda inputs=None: None,  # the function gets eager's answer, as from `type(x)`
             is_all_true: self._all_true,
+            # Torch shows a function mode no call of these on a plain tensor.
+            torch.Tensor.set_: refusal("Tensor.set_"),
+            torch.Tensor.__reduce_ex__: refusal("Copying or pickling a tensor"),
             **{fn: functools.partial(self._autocast_query, fn) for fn in _AUTOCAST_QUERIES},
             **{fn: functools.partial(self._has_torch_function, fn) for fn in _OVERRIDE_QUERIES},
         }

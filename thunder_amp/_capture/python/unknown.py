@@ -13,7 +13,10 @@ from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import is_literal
 from thunder_amp._capture.python.native import Nature, Origin, is_interpreted, is_known_package, nature_of, within
 from thunder_amp._errors import UnguardableError, UnsupportedError, unguardable
-from thunder_amp._ir import leaves
+from thunder_amp._ir import leaves, tensors_in
+from thunder_amp._torch.dispatch import no_function_modes
+from thunder_amp._torch.storage import shares_memory
+from thunder_amp._torch.tracing import FakeTensor
 
 _GENERATORS = ("_random", "numpy.random")
 # No result depends on the state of their objects, or it never changes.
@@ -48,6 +51,16 @@ def refuse(guards: Guards, fn: Any, origin: Origin, args: tuple[Any, ...], kwarg
         is_watched = isinstance(args[0], (*CONTAINERS, type)) or is_buffer(args[0])
         if not (is_watched or within(origin.module, _HARMLESS_STATE)):
             raise unguardable(f"the state of {source.path}, a {type(args[0]).__name__} object")
+
+
+def refuse_unseen_alias(guards: Guards, origin: Origin, args: tuple[Any, ...], result: Any) -> None:
+    """`nn.Parameter(x)` and its like wrap the real `x` past every mode. The result would pass for a constant."""
+    if not issubclass(type(result), torch.Tensor) or type(result) is FakeTensor or guards.source(result):
+        return
+    with no_function_modes():
+        for source in filter(None, map(guards.source, tensors_in(args))):
+            if shares_memory(result, source.value):
+                raise UnsupportedError(f"{origin} makes a new tensor on the memory of {source.path}.")
 
 
 def _is_present_time(value: Any) -> bool:

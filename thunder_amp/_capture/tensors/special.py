@@ -50,7 +50,6 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.data.__set__: refusal("Assigning to a tensor's .data"),  # type: ignore[attr-defined]
     Tensor.grad.__set__: refusal("Assigning to a tensor's .grad"),  # type: ignore[union-attr]
-    Tensor.set_: refusal("Tensor.set_"),
     # These go to a tensor's memory past the dispatcher, and a fake has none.
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), refusal("Calling a function for each element")),
     pack_padded_sequence: refusal("Packing sequences, whose sizes depend on the values of their lengths,"),
