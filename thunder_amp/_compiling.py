@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from thunder_amp._torch.forks import forget_compile_threads
 
@@ -57,11 +58,18 @@ class _Progress:
 _progress = _Progress()
 
 
+def _is_terminal(stream: Any) -> bool:
+    try:
+        return bool(stream.isatty())
+    except (AttributeError, ValueError):  # it is None, a logger's stand-in that can only write, or closed
+        return False
+
+
 @contextlib.contextmanager
 def compiling(step: str) -> Iterator[None]:
     """Hold the compile lock for one step of a compilation. Steps nest."""
     with _lock:
-        on_terminal = not _progress.steps and sys.stderr is not None and sys.stderr.isatty()
+        on_terminal = not _progress.steps and _is_terminal(sys.stderr)
         _progress.steps.append(step)
         try:
             with _progress.shown() if on_terminal else contextlib.nullcontext():

@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import gc
+import io
 import itertools
 import random
 import sys
 import threading
+import types
 import weakref
 
 import pytest
@@ -115,3 +117,12 @@ def test_past_the_limit_new_shapes_run_eagerly_with_one_warning(options):
             assert fn(torch.ones(length)) == length
     assert count_warnings(caught, "runs eagerly") == 1
     assert (thunder.cache_misses(fn), thunder.cache_hits(fn)) == (3, 1)
+
+
+@pytest.mark.parametrize("kind", ["missing", "write only", "closed"])
+def test_compiling_needs_no_working_stderr(kind, monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    streams = {"missing": None, "write only": types.SimpleNamespace(write=len, flush=lambda: None), "closed": closed}
+    monkeypatch.setattr(sys, "stderr", streams[kind])
+    assert unfused(lambda x: x + 1)(torch.ones(1)).item() == 2
