@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import thunder
@@ -71,3 +72,15 @@ def test_no_step_of_a_compilation_uses_the_tracer_of_fx(monkeypatch):
         fn = thunder_amp.jit(lambda x: x.sin() * 0.4321 + 1)
         assert_same(fn(torch.zeros(2)), torch.ones(2))
     assert regions(thunder.last_traces(fn)[-1])
+
+
+def test_weights_are_cached_where_get_ident_names_no_thread(monkeypatch):
+    """As after gevent has patched `threading`."""
+    layer, x = unfused(torch.nn.Linear(4, 4, bias=False)), torch.ones(4)
+    patched = SimpleNamespace(**{**vars(threading), "get_ident": lambda: 1})
+    monkeypatch.setattr("thunder_amp._cache.threads.threading", patched)
+    thunder_amp.clear_cache()
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            layer(x)
+    assert (thunder_amp.cache_info().misses, thunder_amp.cache_info().hits) == (1, 1)

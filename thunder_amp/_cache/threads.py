@@ -28,7 +28,8 @@ def others_may_call_torch() -> bool:
 
 def _any_other_is_busy(bystanders: tuple[str, ...]) -> bool:
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    # Under gevent the id is a greenlet's. This thread's frame then stays, and is judged like the others.
+    frames.pop(threading.get_ident(), None)
     return any(_is_busy(frame, bystanders) for frame in frames.values())
 
 
