@@ -240,6 +240,20 @@ def test_libraries_find_the_signature_and_the_class():
     assert len(unfused(nn.Sequential(Net(), Net()))[:1]) == 1
 
 
+def test_a_registry_of_subclasses_keeps_the_users_class():
+    registry = {}
+
+    class Registered(Net):
+        def __init_subclass__(cls, name):
+            registry[name] = cls
+
+    class Model(Registered, name="model"):
+        pass
+
+    assert_like_eager(lambda jit: step(jit(Model())))
+    assert registry == {"model": Model}
+
+
 def test_a_trainer_may_wrap_forward_and_unwrap_it():
     net = Net().eval()
     twin = unfused(net)

@@ -40,6 +40,9 @@ class CompiledModule:
         """`type(model)(config)`, and class methods such as `from_pretrained`, make a plain module."""
         return cls.__bases__[1](*args, **kwargs)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """The user's hook must not run for a twin's class: it may need arguments, or register the class by name."""
+
     # Parametrizations, lazy modules and fully_shard derive a class from this one, and assign it.
     @property  # type: ignore[override]
     def __class__(self) -> type:
