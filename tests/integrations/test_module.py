@@ -266,6 +266,16 @@ def test_a_trainer_may_wrap_forward_and_unwrap_it():
     assert want.dtype is torch.bfloat16 and thunder.compile_stats(twin).calls == 2
 
 
+def test_a_shallow_copy_keeps_a_wrapper_round_forward():
+    def scenario(jit):
+        model = jit(Net())
+        forward = model.forward
+        model.forward = lambda x: forward(x).float()
+        return run(copy.copy(model))
+
+    assert_like_eager(scenario)
+
+
 def test_jit_decorates_a_method():
     def scenario(jit):
         class Decorated(Net):

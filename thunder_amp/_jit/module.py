@@ -41,7 +41,9 @@ class _Copyable(CompiledModule):
         return self._twin_original
 
     def __copy__(self) -> Any:
-        return compile_module(copy.copy(self._twin_original), self._twin_forward.given)
+        twin = compile_module(copy.copy(self._twin_original), self._twin_forward.given)
+        _set_forward(twin, self._twin_override)
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         original = copy.deepcopy(self._twin_original, memo)
