@@ -225,6 +225,15 @@ def test_modules_made_in_configure_model_are_found(pl):
     assert thunder.compile_stats(model.encoder).calls == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"dynamic": None}, {"weight_cache": "Region"}, {"policy": {"encoder": "f32"}}])
+def test_a_later_stage_keeps_the_compiled_modules(pl, options):
+    model, amp = make_model(pl), callback("encoder", **options)
+    amp.on_train_start(None, model)
+    compiled = model.encoder
+    amp.on_test_start(None, model)
+    assert model.encoder is compiled
+
+
 def test_mistakes_are_named(pl):
     with pytest.raises(ValueError, match="'encodr' matches no submodule of Model. Near ones: encoder"):
         make_trainer(pl, [callback(["encodr"])]).predict(make_model(pl), batches())
@@ -232,6 +241,8 @@ def test_mistakes_are_named(pl):
         make_trainer(pl, [callback(policy={"encoder.9": "fp32"})]).predict(make_model(pl), batches())
     with pytest.raises(TypeError, match="Did you mean 'weight_cache'"):
         ThunderAMP(weight_cach="auto")
+    with pytest.raises(ValueError, match="'fp33', given for 'encoder'"):
+        ThunderAMP(policy={"encoder": "fp33"})
     with pytest.raises(ValueError, match="one or more paths"):
         ThunderAMP([])
 

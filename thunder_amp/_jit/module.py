@@ -15,7 +15,7 @@ from thunder_amp._errors import UnsupportedError
 from thunder_amp._jit import thunder_module
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import wrap
-from thunder_amp._jit.options import Options
+from thunder_amp._jit.options import Options, checked
 from thunder_amp._jit.twin import CompiledModule, make_twin, original_of
 from thunder_amp._paths import ModulePaths, is_sharded
 from thunder_amp._policy import Policy, policy_within, require_matches
@@ -154,6 +154,7 @@ def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.n
 
 def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping[str, Any]) -> list[torch.nn.Module]:
     """Replace these submodules by their twins. A policy's paths may start at `root` or at one of them."""
+    given = checked(given)  # as a twin holds them, to see whether it has these already
     parts = {path: root.get_submodule(path) for path in paths}
     policy = Policy(given.get("policy"))
     inside = (pair for path, part in parts.items() for pair in part.named_modules(prefix=path, remove_duplicate=False))

@@ -44,7 +44,7 @@ DEFAULT_TRANSFORM = AutocastTransform()
 
 @dataclass(frozen=True)
 class Options:
-    given: Mapping[str, Any]  # as the user wrote them, for copies and pickles
+    given: Mapping[str, Any]  # as `checked` returned them, for copies and pickles
     backends: Sequence[Backend]
     transforms: Sequence[Transform]
     weight_cache: Lifetime
@@ -58,12 +58,9 @@ class Options:
     @classmethod
     def parse(cls, fn: Any, given: Mapping[str, Any]) -> "Options":
         given = checked(given)
-        lifetime, limit = given.get("weight_cache", "auto"), given.get("max_compilations", 8)
-        policy = None if given.get("policy") is None else Policy(given["policy"])
-        if policy is not None:
-            given = {**given, "policy": policy}  # the user's mapping may change later
-            if isinstance(fn, torch.nn.Module):
-                require_matches(policy, ModulePaths.reached_by(fn).classes)
+        policy = given.get("policy")
+        if policy is not None and isinstance(fn, torch.nn.Module):
+            require_matches(policy, ModulePaths.reached_by(fn).classes)
         backends = choose(given.get("executors"))
         data = CompileData(
             fn=fn,
@@ -78,10 +75,17 @@ class Options:
             debug_options=given.get("debug_options"),
         )
         data.transforms = _transforms(given.get("transforms") or ())
-        dynamic, background = _dynamic(given), given.get("background", False)
-        fullgraph = bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR
         return cls(
-            dict(given), backends, data.transforms, lifetime, policy, limit, fullgraph, dynamic, background, data
+            given=given,
+            backends=backends,
+            transforms=data.transforms,
+            weight_cache=given.get("weight_cache", "auto"),
+            policy=policy,
+            max_compilations=given.get("max_compilations", 8),
+            fullgraph=bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR,
+            dynamic=_dynamic(given),
+            background=given.get("background", False),
+            data=data,
         )
 
     def detached(self) -> "Options":
@@ -128,6 +132,8 @@ def _checked_value(name: str, value: Any) -> Any:
         raise ValueError(f"max_compilations must be a positive int, not {value!r}")
     if name == "transforms" and not isinstance(value, Sequence):
         raise TypeError(f"transforms must be a list, not {value!r}")
+    if name == "policy":
+        return Policy(value)  # the user's mapping may change later
     if name == "executors":
         choose(value)
     return value
