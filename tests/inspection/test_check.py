@@ -1,5 +1,6 @@
 """`check` passes honest models, and fails on faults that are planted where only the compiled run meets them."""
 
+import collections
 import copy
 import json
 import random
@@ -168,6 +169,21 @@ def test_everything_stays_as_it_was(report, reentrant):
     assert (net.steps, log, scratch.tolist()) == (0, [], [1] * 4)
     assert net.first.weight.grad is grad and grad.eq(1).all() and net.last.weight.grad is None and source.grad is None
     x.sum().backward()  # the caller's graph is still whole
+
+
+@pytest.mark.parametrize("report", [check, find_overflow])
+def test_each_kind_of_container_stays_as_it_was(report):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.counts["calls"] += 1
+            self.recent.append(1)
+            self.seen.add(len(self.seen))
+            return super().forward(x)
+
+    net = Counting(4, 4)
+    net.counts, net.recent, net.seen = collections.Counter(calls=1), collections.deque([0], maxlen=2), {0}
+    assert report(unfused(net), torch.ones(4)).ok
+    assert (net.counts, list(net.recent), net.seen) == ({"calls": 1}, [0], {0})
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -59,7 +60,7 @@ def _undoers(value: Any, depth: int, seen: set[int]) -> Iterator[Callable[[], ob
     if isinstance(value, torch.Generator):
         state = value.get_state()
         yield lambda: value.set_state(state)
-    elif isinstance(value, list | dict | tuple) and len(value) <= _LARGEST_CONTAINER:
+    elif isinstance(value, list | dict | tuple | set | deque) and len(value) <= _LARGEST_CONTAINER:
         before = _contents(value)
         yield lambda: _refill(value, before)
         for item in before if depth else ():
@@ -75,11 +76,13 @@ def _contents(container: Any) -> list[Any]:
 def _refill(container: Any, before: list[Any]) -> None:
     if list(map(id, _contents(container))) == list(map(id, before)):
         return
+    container.clear()
     if isinstance(container, dict):
-        container.clear()
-        container.update(zip(before[::2], before[1::2], strict=True))
+        container.update(dict(zip(before[::2], before[1::2], strict=True)))  # a Counter would count bare pairs
+    elif isinstance(container, set):
+        container.update(before)
     else:
-        container[:] = before
+        container.extend(before)
 
 
 @contextlib.contextmanager
