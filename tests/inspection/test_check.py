@@ -186,6 +186,15 @@ def test_each_kind_of_container_stays_as_it_was(report):
     assert (net.counts, list(net.recent), net.seen) == ({"calls": 1}, [0], {0})
 
 
+@pytest.mark.parametrize("report", [check, find_overflow])
+def test_a_lazy_module_must_have_been_called(report):
+    net, x = nn.Sequential(nn.LazyLinear(2)), torch.ones(4)
+    with pytest.raises(ValueError, match="LazyLinear at 0 is still lazy"):
+        report(unfused(net), x)
+    net(x)
+    assert report(unfused(net), x).ok
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(mode):
     compiled = unfused(model(), policy={"2": torch.float32})

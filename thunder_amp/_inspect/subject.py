@@ -7,12 +7,14 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from thunder_amp._capture import autograd_nodes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._inspect import target
 from thunder_amp._inspect.eager import Eager
 from thunder_amp._inspect.preserve import OutsideTensors, preserved
+from thunder_amp._inspect.report import place
 from thunder_amp._inspect.watch import LOW
 from thunder_amp._jit import is_wrapped, running_eagerly
 from thunder_amp._paths import ModulePaths, is_sharded, join_paths, named_arguments
@@ -77,6 +79,13 @@ def _gather(modules: Iterable[torch.nn.Module]) -> Gathered:
     return Gathered(sharded)
 
 
+def _require_initialized(paths: ModulePaths) -> None:
+    """A lazy module's first call cannot be undone."""
+    for path, module in paths.modules.items():
+        if isinstance(module, LazyModuleMixin) and (module.cls_to_become or module.has_uninitialized_params()):
+            raise ValueError(f"The {type(module).__name__} at {place(path)} is still lazy. Call the model once first.")
+
+
 class Subject:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, only_loss: bool = False) -> None:
         if not callable(model):
@@ -89,6 +98,7 @@ class Subject:
         self.paths = ModulePaths.reached_by(self.plain, args, kwargs)
         if isinstance(self.plain, torch.nn.Module):
             require_matches(self.policy, self.paths.classes)
+        _require_initialized(self.paths)
         self._gathered = _gather(self.paths.modules.values())
         self.outside = OutsideTensors()
         self.made_up_gradient = False  # there was no loss to start the backward from
