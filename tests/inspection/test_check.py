@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import json
 import random
 
@@ -54,6 +55,13 @@ def test_a_function(jit):
     verdict = check(jit(lambda x, *, power: (net(x) * scale).pow(power).mean()), torch.randn(5, 8), power=2)
     assert verdict.ok and sum(c.kind == "gradient" for c in verdict.comparisons) == 7
     assert "net.2.weight" in [c.name for c in verdict.comparisons]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_the_fields_of_a_dataclass_are_compared(slots):
+    output, layer = dataclasses.make_dataclass("Output", ["y"], slots=slots), nn.Linear(8, 2, bias=False)
+    verdict = check(unfused(lambda x: output(layer(x))), torch.randn(5, 8))
+    assert verdict.ok and [c.name for c in verdict.comparisons] == ["output.y", "layer.weight"]
 
 
 def test_a_plain_model_is_compiled():

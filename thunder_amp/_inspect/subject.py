@@ -1,6 +1,7 @@
 """A model with its arguments, run forward and backward as often as a report needs, always from the same state."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -46,11 +47,17 @@ def flatten(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     elif depth and not isinstance(value, torch.nn.Module | type | ModuleType | FunctionType):
-        members = [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+        members = [(f"{name}.{key}", item) for key, item in _attributes(value).items()]
     else:
         return
     for member, item in members:
         yield from flatten(item, member, depth - 1)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # it has slots
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
 
 
 def _has_reentrant_checkpoint(roots: list[Tensor]) -> bool:
