@@ -1,6 +1,8 @@
 """A custom Function or a checkpoint sees the objects that it would in eager, as they are when it runs."""
 
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -146,3 +148,22 @@ def test_a_gradient_inside_for_arguments_that_become_one():
         return fn(x, leaf()), fn(x, x)
 
     assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_that_raises_keeps_nothing_alive(create_graph):
+    def fail(gradient):
+        raise KeyError("from a hook")
+
+    def scenario(jit):
+        first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+        hidden, y = jit(lambda x: (h := first(x).tanh(), second(h).tanh()))(torch.ones(4))
+        hidden.register_hook(fail)
+        with pytest.raises(KeyError, match="from a hook"):
+            grad(y.sum(), first.weight, create_graph=create_graph)
+        outputs = weakref.ref(hidden), weakref.ref(y)
+        del hidden, y
+        gc.collect()
+        return [output() is None for output in outputs]
+
+    assert scenario(unfused) == scenario(eager) == [True, True]

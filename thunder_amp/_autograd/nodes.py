@@ -69,7 +69,7 @@ class CallState:
         self.outputs: dict[int, weakref.ref[Tensor]] = {}
         self.places: dict[int, weakref.ref[Tensor]] = {}  # in the graph, of outputs that the function hooks
         self.meetings: Meetings | None = None  # from the first replay on
-        self.runs: dict[int, Any] = {}  # by the id of the running backward
+        self.runs: dict[int, weakref.ref[Any]] = {}  # by the id of the running backward
 
 
 def saved_by_node(ctx: Any) -> tuple[list[Any], list[Any]]:

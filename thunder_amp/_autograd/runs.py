@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -167,10 +168,17 @@ def _is_outdated(call: CallState) -> bool:
     return True
 
 
+def _end_run(call: CallState, backward: int, run: CompiledRun | ReplayRun) -> None:
+    """The engine owns `run` through this callback, so a backward that raises, and never gets here, frees it too."""
+    del call.runs[backward]
+
+
 def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
     """In the run of the running backward, which starts at the first node that the engine reaches."""
     call: CallState = ctx.call
-    current: CompiledRun | ReplayRun | None = call.runs.get(backward_id()) if call.runs else None
+    current: CompiledRun | ReplayRun | None = None
+    if call.runs and (reference := call.runs.get(backward_id())) is not None:
+        current = reference()
     if current is None:
         for lookup, weights in call.weights:
             lookup.before_backward(weights)
@@ -182,6 +190,6 @@ def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         else:
             current = CompiledRun(call.graph)
         if len(call.graph.nodes) > 1:
-            call.runs[backward_id()] = current
-            at_end_of_backward(functools.partial(call.runs.__delitem__, backward_id()))
+            call.runs[backward_id()] = weakref.ref(current)
+            at_end_of_backward(functools.partial(_end_run, call, backward_id(), current))
     return current.run(ctx, cotangent)
