@@ -130,7 +130,7 @@ class CompiledBackward:
     def traces(self) -> list[Any]:
         """Those of the last backward that ran; before any has, those for gradients of all outputs."""
         ran = self._graph.last_ran or {runner: (True,) * len(runner.piece.received) for runner in self._runners}
-        steps = [runner.finished(present)[0] for runner, present in ran.items()]
+        steps = [runner.finished(present).steps for runner, present in ran.items()]
         if len(self._runners) == 1:
             return list(steps[0][1:])
         lines = []

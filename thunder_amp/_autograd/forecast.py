@@ -15,11 +15,11 @@ def prepare(graph: NodeGraph, first: Runner, waiting: Collection[str]) -> Callab
     def targets() -> Iterator[Any]:  # one piece's kernels are built while the next is finished
         for runner, present in _forecast(graph, first, set(waiting)):
             expected.append((runner, present))
-            yield from runner.finished(present)[0].targets
+            yield from runner.finished(present).steps.targets
 
     graph.compile_kernels(targets())
     for runner, present in expected:
-        runner.ready[present] = runner.finished(present)[1]
+        runner.ready[present] = runner.finished(present).function
     return first.ready[expected[0][1]]
 
 
@@ -36,5 +36,5 @@ def _forecast(graph: NodeGraph, first: Runner, names: set[str]) -> Iterator[tupl
             piece, present = runner.piece, tuple(name in names for name in runner.piece.received)
             yield runner, present
             given = [*map(cotangents.get, piece.targets), *piece.sent]
-            results = runner.finished(present)[0][0 if all(present) else 1].results
+            results = runner.finished(present).pruned.results
             names.update(name for name, x in zip(given, results, strict=True) if name and x is not None)

@@ -1,7 +1,7 @@
 """One piece of the backward at run time, finished for each set of gradients that it is given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from thunder_amp._autograd.absent import for_gradients
 from thunder_amp._autograd.pieces import Piece
@@ -26,6 +26,14 @@ Finish = Callable[[Sequence[Trace]], PassResults]
 CompileKernels = Callable[[Iterable[Any]], None]  # of these targets, together
 
 
+class Finished(NamedTuple):
+    """A piece, compiled for one set of gradients."""
+
+    pruned: Trace  # its results are None where those gradients give none
+    steps: PassResults
+    function: Callable[..., Any]
+
+
 class Runner:
     def __init__(self, piece: Piece, finish: Finish) -> None:
         self.piece, self._finish = piece, finish
@@ -33,15 +41,15 @@ class Runner:
         self.tensors = piece.saved[: sum(isinstance(x, Value) for x in saved)]
         self.objects = piece.saved[len(self.tensors) :]
         self.holds_memory = any(isinstance(x, (Value, Handle)) for x in saved)
-        self._finished: dict[Present, tuple[PassResults, Callable[..., Any]]] = {}
-        self.ready: dict[Present, Callable[..., Any]] = {}  # those whose kernels have been seen to
+        self._finished: dict[Present, Finished] = {}
+        self.ready: dict[Present, Callable[..., Any]] = {}  # the functions whose kernels are compiled, or under way
 
-    def finished(self, present: Present) -> tuple[PassResults, Callable[..., Any]]:
+    def finished(self, present: Present) -> Finished:
         if present not in self._finished:
             with compiling("preparing the backward"), interrupts_held():
                 piece = self.piece
                 absent = [name for name, flag in zip(piece.received, present, strict=True) if not flag]
                 pruned = for_gradients(piece.trace, piece.gradients, absent)
                 steps = self._finish([piece.trace] if pruned is piece.trace else [piece.trace, pruned])
-                self._finished.setdefault(present, (steps, steps.to_function()))
+                self._finished.setdefault(present, Finished(pruned, steps, steps.to_function()))
         return self._finished[present]
