@@ -49,7 +49,7 @@ class Policy(Mapping[Key, torch.dtype]):
             dtype = parse_dtype(value, _label(key))
             if dtypes.setdefault(key, dtype) is not dtype:
                 raise ValueError(f"Policy: {_label(key)} is given twice, as {dtypes[key]} and as {dtype}.")
-        names = [key for key in dtypes if isinstance(key, str) and not key.startswith("torch.")]
+        names = [key for key in dtypes if isinstance(key, str) and not _is_op_key(key)]
         names.sort(key=lambda name: (_is_glob(name), -len(name.replace("*", "")), name))
         object.__setattr__(self, "_dtypes", dtypes)
         object.__setattr__(self, "_names", tuple(names))
@@ -89,8 +89,13 @@ class Policy(Mapping[Key, torch.dtype]):
         return {_label(key): dtype_name(dtype) for key, dtype in self._dtypes.items()}
 
 
-def resolve(policy: Policy | None, op: Callable[..., Any], modules: ModuleStack, paths: ModulePaths) -> Override | None:
-    """The override for a call of `op` inside `modules`: by `policy`, or else by that of a compiled module inside."""
+def resolve(
+    policy: Policy | None, op: Callable[..., Any] | None, modules: ModuleStack, paths: ModulePaths
+) -> Override | None:
+    """The override for a call of `op` inside `modules`: by `policy`, or else by that of a compiled module inside.
+
+    Without an op, only the keys for modules count.
+    """
     if policy and (override := _resolve(policy, op, modules, paths.aliases)):
         return override
     for index, (root, _) in enumerate(modules):
@@ -102,7 +107,7 @@ def resolve(policy: Policy | None, op: Callable[..., Any], modules: ModuleStack,
 
 
 def _resolve(
-    policy: Policy, op: Callable[..., Any], modules: ModuleStack, aliases: Mapping[str, Sequence[str]]
+    policy: Policy, op: Callable[..., Any] | None, modules: ModuleStack, aliases: Mapping[str, Sequence[str]]
 ) -> Override | None:
     dtypes = policy._dtypes
     key = _module_key(policy, modules, aliases)
@@ -117,17 +122,14 @@ def policy_within(policy: Policy | None, modules: ModuleStack, part: torch.nn.Mo
     """What `resolve` says about `part`, which is the last of `modules`, in paths that start there."""
     outer_policies = [paths.policies[path] for path, _ in reversed(modules) if path in paths.policies]
     dtypes: dict[Any, torch.dtype] = {
-        key: each[key]
-        for each in (*outer_policies, policy or Policy())
-        for key in each
-        if str(key).startswith("torch.")
+        key: each[key] for each in (*outer_policies, policy or Policy()) for key in each if _is_op_key(key)
     }
     stacks: dict[str, ModuleStack] = {"": modules}
     for name, module in part.named_modules(remove_duplicate=False):
         if name:
             path = join_paths(modules[-1][0], name)
             stacks[name] = [*stacks[name.rpartition(".")[0]], (path, type(module))]
-        if (override := resolve(policy, torch.nn.Module, stacks[name], paths)) is not None:
+        if (override := resolve(policy, None, stacks[name], paths)) is not None:
             dtypes[name] = override.dtype
     return Policy(dtypes)
 
@@ -141,7 +143,7 @@ def require_matches(policy: Policy, modules: Mapping[str, type], outermost: Sequ
             torchs = [f"nn.{kind}" for kind in classes if hasattr(torch.nn, kind)]
             hint = near(name, [*filter(None, paths), *classes, *torchs])
             for op in (f"torch.{name}", f"torch.nn.functional.{name}"):
-                if _is_op(op):
+                if _names_an_op(op):
                     hint += f" For the op, write {op!r}."
                     break
             listed = list(dict.fromkeys(filter(None, paths)))
@@ -149,7 +151,7 @@ def require_matches(policy: Policy, modules: Mapping[str, type], outermost: Sequ
             raise ValueError(f"Policy: {name!r} matches no module's path or class.{hint}")
 
 
-def _is_op(text: str) -> bool:
+def _names_an_op(text: str) -> bool:
     try:
         return op_key(look_up(text)) is not None
     except ValueError:
@@ -195,6 +197,10 @@ def _lineage(path: str) -> list[str]:
 def _forms(path: str, outermost: Sequence[str]) -> list[str]:
     """In a function that calls `model`, both `model.head` and `head` name the same module."""
     return [path, *(path[len(root) + 1 :] for root in outermost if root and path.startswith(f"{root}."))]
+
+
+def _is_op_key(key: Key) -> bool:
+    return isinstance(key, str) and key.startswith("torch.")
 
 
 def _is_glob(name: str) -> bool:

@@ -77,7 +77,7 @@ class Compiler:
         self._entries: list[Entry] = []
         self._by_key: dict[Hashable, tuple[Entry, ...]] = {}  # those that have served a call with this key
         self._refusals: dict[Hashable, Refusal] = {}  # by the modes and the place of the failure
-        self._sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = dict(sizes or {})
+        self._sizes = dict(sizes or {})
         self._symbolic = Symbolic.NOTHING if options.dynamic is False else Symbolic.FLOATS_TOO
         self._arguments_vary = options.dynamic is True
         self._is_caching = options.data.cache_option is not CACHE_OPTIONS.NO_CACHING
@@ -108,7 +108,7 @@ class Compiler:
     def _run_new(self, key: tuple[Modes, Hashable], call: Invocation) -> Any:
         """A call that none of the traces for its key fits."""
         if compiler_stance() == "force_eager":
-            return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
+            return self._follow_stance(call)
         if (mode := untraceable_mode()) is not None:
             return self._give_up(call, f"It is called under {mode}, which a compiled function would bypass.")
         for _ in range(_TRIES):
@@ -116,7 +116,7 @@ class Compiler:
             if isinstance(found, Failure):
                 return self._after_failure(found, key[0], call)
             if found is _ASKED_FOR:
-                return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
+                return self._follow_stance(call)
             if isinstance(found, Reason):
                 return self._fallback.run(call, found, compile_parts=found is not self._limit)
             if self._is_caching and found.modes == key[0]:
@@ -130,6 +130,9 @@ class Compiler:
                 return self._after_error(result.error, call)
         unstable = UnsupportedError(f"It reads a value that is different each time it is looked at: {result.text}.")
         return self._after_failure(Failure(unstable), key[0], call)
+
+    def _follow_stance(self, call: Invocation) -> Any:
+        return self._fallback.run(call, _ASKED_FOR, compile_parts=False, tell=False)
 
     def _give_up(self, call: Invocation, cause: str) -> Any:
         if self.options.fullgraph:
@@ -188,7 +191,8 @@ class Compiler:
 
     def _find_or_compile(self, now: Modes, call: Invocation) -> Entry | Reason | Failure:
         found, failures = self._find(now, call)
-        if (found := found or self._borrow(now, call) or self._over_limit(now, failures, call)) is not None:
+        found = found or self._borrow(now, call) or self._over_limit(now, failures, call)
+        if found is not None:
             return found
         if (stance := compiler_stance()) == "eager_on_recompile":
             return _ASKED_FOR
@@ -255,7 +259,7 @@ class Compiler:
 
     def _warm_up(self, call: Invocation) -> None:
         """A backend's tools can get ready on another core while the function is traced."""
-        devices = {x.device.type for x in leaves(call[1:]) if isinstance(x, Tensor)}
+        devices = {x.device.type for x in _tensors(call)}
         if len(devices) == 1 and not (self.options.background or self._entries):
             for backend in self.options.backends:
                 if (maker := portable(backend, *devices)) is not None:
@@ -264,7 +268,7 @@ class Compiler:
     def _capture_for_sizes(self, failures: list[Check], call: Invocation) -> Capture | Failure:
         """With symbols for the sizes and the floats that vary, if that can be done."""
         have_varied = any(any(flags) for _, flags in self._sizes.values())
-        will_vary = self._arguments_vary or any(isinstance(x, Tensor) and marked_dims(x) for x in leaves(call[1:]))
+        will_vary = self._arguments_vary or any(map(marked_dims, _tensors(call)))
         vary_now = any(failure.about_shape or failure.about_float for failure in failures)
         if not (self._symbolic and (will_vary or have_varied or vary_now)):
             return self._capture(call, Symbolic.NOTHING)
@@ -303,6 +307,10 @@ class Compiler:
             )
         finally:
             _tracing.active = False
+
+
+def _tensors(call: Invocation) -> list[Tensor]:
+    return [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
 
 
 def _argument_names(fn: Any) -> list[str]:

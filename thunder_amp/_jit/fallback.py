@@ -27,6 +27,8 @@ from thunder_amp._torch.modules import children_of, has_only_forward_hooks, own_
 if TYPE_CHECKING:
     from thunder_amp._jit.compiler import Compiler
 
+_WHAT_NOW = "thunder_amp.explain() lists all that ran eagerly, and fullgraph=True makes this an error."
+
 
 class Invocation(NamedTuple):
     fn: Callable[..., Any]
@@ -65,9 +67,9 @@ class Fallback:
         paths = self._paths(call, reason)
         owner = getattr(call.fn, "__self__", None)
         modules: ModuleStack = [("", type(owner))] if isinstance(owner, torch.nn.Module) else []
-        stretch = Stretch(paths, self._options.policy, modules)
-        if compile_parts:
-            stretch.parts, stretch.call_part = _worth_compiling(paths), functools.partial(self._call_part, split)
+        parts = _worth_compiling(paths) if compile_parts else ()
+        call_part = functools.partial(self._call_part, split) if compile_parts else None
+        stretch = Stretch(paths, self._options.policy, modules, parts, call_part)
         return stretch.start(call.fn, *call.args, **call.kwargs)
 
     def tell(self, reason: Reason, split: Split | None = None, path: str = "") -> None:
@@ -139,7 +141,7 @@ class Fallback:
 
 
 class PartFallback:
-    """That of a module which is called by eager code. It carries on in the call that is under way."""
+    """The fall-back of a module which is called by eager code. It carries on in the call that is under way."""
 
     def __init__(self, whole: Fallback, stats: Stats) -> None:
         self._whole, self._stats = whole, stats
@@ -163,9 +165,6 @@ class PartFallback:
     def tell(self, reason: Reason) -> None:
         assert _entered.stretch is not None
         self._whole.tell(reason, _entered.split, _entered.stretch.modules[-1][0])
-
-
-_WHAT_NOW = "thunder_amp.explain() lists all that ran eagerly, and fullgraph=True makes this an error."
 
 
 def _worth_compiling(paths: ModulePaths) -> list[torch.nn.Module]:
