@@ -64,16 +64,13 @@ class Pool:
         self._largest_spill = 0  # the largest block that found no place
         self._is_first_guess = False  # a first step also holds its weights' copies for longer than later ones
         self._work_alive = self._work_at_last_call = 0
-        self._reset_lock()
+        self._lock = threading.Lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
-    def _reset_lock(self) -> None:
-        self._lock = threading.Lock()
-
     def _after_fork(self) -> None:
         if self._lock.locked():  # by a thread that the child lacks, perhaps half way through a change
-            self._reset_lock()
+            self._lock = threading.Lock()
             self._blocks, self._slab, self._spares, BUDGET.buffers = {}, None, Spares(), 0
 
     def flat(self, count: int, dtype: torch.dtype, use: Use | None) -> Tensor:
@@ -148,7 +145,8 @@ class Pool:
             wanted = allowed if allowed <= held else max(placement.stretch_for(self._events, _ALIGNMENT), held)
         elif self._is_first_guess or 2 * placement.peak(self._events) < held:
             wanted = placement.stretch_for(self._events, _ALIGNMENT)
-            wanted = held if not self._overflowed and wanted > _WORTH_SHRINKING * held else wanted
+            if not self._overflowed and wanted > _WORTH_SHRINKING * held:
+                wanted = held
         else:
             wanted = held
         self._restart_record()

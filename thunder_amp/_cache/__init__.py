@@ -1,6 +1,6 @@
 """The weight cache: one low-precision copy of a weight for each change of that weight.
 
-Depends on torch and the kept buffers alone. It hands out detached copies; gradients are the compiled trace's business.
+It knows nothing of traces. It hands out detached copies; their gradients are the caller's business.
 """
 
 from thunder_amp._torch.storage import is_out_of_memory

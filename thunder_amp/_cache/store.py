@@ -128,11 +128,11 @@ class Store:
             return None
 
         obstacle = self._watch(record, storage, weight)
-        # Why the copy must go with the region, if it must.
-        passing = _BATCH if is_batch else {"region": _REGION, "auto": obstacle, "always": None}[lifetime]
+        # None if the copy may outlast the region.
+        why_regional = _BATCH if is_batch else {"region": _REGION, "auto": obstacle, "always": None}[lifetime]
         must_compare = obstacle is not None and lifetime != "always"
-        if (passing and not in_region) or (must_compare and not contents.can_compare(weight)):
-            entry.not_kept = passing
+        if (why_regional and not in_region) or (must_compare and not contents.can_compare(weight)):
+            entry.not_kept = why_regional
             return None
 
         if self._is_current(entry, weight, must_compare):
@@ -149,12 +149,12 @@ class Store:
             if weight.is_cpu and (obstacle or watch.has_other_holders(storage)):
                 entry.sample = contents.sample(weight)
 
-        if not passing:
+        if not why_regional:
             entry.lasting = True
             self._regional.discard(entry)
         elif not entry.lasting:
             self._regional.add(entry)
-        entry.not_kept = None if entry.lasting else passing
+        entry.not_kept = None if entry.lasting else why_regional
         if request.layout is None:
             entry.plain_dtypes.add(request.dtype)
         return entry
