@@ -14,7 +14,7 @@ from thunder_amp._compiling import compiling
 from thunder_amp._errors import CompilationLimitWarning, PolicyError, ThunderOnlyError, UnsupportedError, summary
 from thunder_amp._fusion import portable
 from thunder_amp._interrupts import interrupts_held
-from thunder_amp._ir import FLOAT_PREFIX, leaves
+from thunder_amp._ir import FLOAT_PREFIX, tensors_in
 from thunder_amp._jit import sharing
 from thunder_amp._jit.entry import Entry
 from thunder_amp._jit.fallback import Fallback, Invocation, PartFallback
@@ -259,7 +259,7 @@ class Compiler:
 
     def _warm_up(self, call: Invocation) -> None:
         """A backend's tools can get ready on another core while the function is traced."""
-        devices = {x.device.type for x in _tensors(call)}
+        devices = {x.device.type for x in tensors_in((call.args, call.kwargs))}
         if len(devices) == 1 and not (self.options.background or self._entries):
             for backend in self.options.backends:
                 if (maker := portable(backend, *devices)) is not None:
@@ -268,7 +268,7 @@ class Compiler:
     def _capture_for_sizes(self, failures: list[Check], call: Invocation) -> Capture | Failure:
         """With symbols for the sizes and the floats that vary, if that can be done."""
         have_varied = any(any(flags) for _, flags in self._sizes.values())
-        will_vary = self._arguments_vary or any(map(marked_dims, _tensors(call)))
+        will_vary = self._arguments_vary or any(map(marked_dims, tensors_in((call.args, call.kwargs))))
         vary_now = any(failure.about_shape or failure.about_float for failure in failures)
         if not (self._symbolic and (will_vary or have_varied or vary_now)):
             return self._capture(call, Symbolic.NOTHING)
@@ -307,10 +307,6 @@ class Compiler:
             )
         finally:
             _tracing.active = False
-
-
-def _tensors(call: Invocation) -> list[Tensor]:
-    return [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
 
 
 def _argument_names(fn: Any) -> list[str]:
