@@ -14,6 +14,7 @@ from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES, concrete, is_literal
 from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
+from thunder_amp._capture.python.reach import holds_fakes
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.modules import MODULE_MEMBERS
 from thunder_amp._torch.tensors import ABOUT_MEMORY
@@ -163,9 +164,11 @@ class Attributes:
         return namespace
 
     def _came_unseen(self, obj: Any) -> bool:
-        """We see the making of every instance of an interpreted class. Any other is old, and native code gave it."""
-        made_natively = isinstance(obj, (*CONTAINERS, BaseException, torch.Tensor, type))
-        return id(obj) not in self._created and not made_natively and is_interpreted_class(type(obj))
+        """Whether native code has given us an instance of an interpreted class that is older than this call."""
+        if id(obj) in self._created or isinstance(obj, (*CONTAINERS, BaseException, torch.Tensor, type)):
+            return False
+        # One with fakes in it is new: a special method has made it, which C code such as `sum` has called.
+        return is_interpreted_class(type(obj)) and not holds_fakes(obj, self._guards)
 
     def get(self, obj: Any, name: str) -> Any:
         kind = type(obj)

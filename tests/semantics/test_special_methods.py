@@ -1,0 +1,31 @@
+"""Classes with special methods of their own: which one Python calls, and what C code does with them."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from tests.helpers import assert_like_eager
+
+X = torch.arange(1.0, 4.0)
+
+
+@dataclasses.dataclass
+class Metric:
+    value: torch.Tensor
+
+    def __add__(self, other):
+        return Metric(self.value + other.value)
+
+    def __mul__(self, other):
+        return Metric(self.value * other.value)
+
+
+@pytest.mark.parametrize("total", [sum, math.prod])
+def test_an_object_that_c_code_has_made_gives_real_tensors(total):
+    def scenario(jit):
+        fn = jit(lambda x: total([Metric(x * 2)], start=Metric(x.sin())).value)
+        return fn(X), fn(X + 1)
+
+    assert_like_eager(scenario)
