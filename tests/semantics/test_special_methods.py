@@ -1,6 +1,7 @@
 """Classes with special methods of their own: which one Python calls, and what C code does with them."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -27,5 +28,21 @@ def test_an_object_that_c_code_has_made_gives_real_tensors(total):
     def scenario(jit):
         fn = jit(lambda x: total([Metric(x * 2)], start=Metric(x.sin())).value)
         return fn(X), fn(X + 1)
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize("apply", [map, lambda kind, items: itertools.starmap(kind, zip(items))])
+def test_a_class_that_is_mapped_is_traced(apply):
+    def scenario(jit):
+        settings, made = {}, []
+
+        class Scaled:
+            def __init__(self, value):
+                self.value = value * settings["scale"]
+                made.append(self.value)
+
+        fn = jit(lambda x: ([item.value for item in apply(Scaled, [x])], list(apply(type, [x + 1]))))
+        return [fn(X) for settings["scale"] in (2, 2, 3)], made
 
     assert_like_eager(scenario)

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -192,6 +193,8 @@ class Machine:
             kept = _KEPT_ARGUMENT.get(getattr(fn, "__name__", ""))
             args = tuple(arg if index == kept else self.watched(arg) for index, arg in enumerate(args))
             kwargs = {key: self.watched(arg) if key in _USED_KEYWORDS else arg for key, arg in kwargs.items()}
+        if (fn is map or fn is itertools.starmap) and args and isinstance(args[0], type):  # `watched` leaves classes
+            args = (self.callback(args[0]), *args[1:])
         if fn is set or fn is frozenset:
             args = tuple(self.call(list, arg) for arg in args)
             self.guards.hashed(tuple(args[0] if args else ()))
