@@ -46,3 +46,36 @@ def test_a_class_that_is_mapped_is_traced(apply):
         return [fn(X) for settings["scale"] in (2, 2, 3)], made
 
     assert_like_eager(scenario)
+
+
+class Base:
+    def __add__(self, other):
+        return "add"
+
+    def __radd__(self, other):
+        return "radd"
+
+    def __lt__(self, other):
+        return "lt"
+
+    def __gt__(self, other):
+        return "gt"
+
+
+class Inheriting(Base):
+    pass
+
+
+class Overriding(Base):
+    def __radd__(self, other):
+        return "own radd"
+
+
+@pytest.mark.parametrize("kind", [Base, Inheriting, Overriding])
+def test_a_subclass_on_the_right_of_an_operator(kind):
+    def operate(left, right):
+        total = left
+        total += right
+        return left + right, right + left, left < right, right < left, total
+
+    assert_like_eager(lambda jit: jit(operate)(Base(), kind()))

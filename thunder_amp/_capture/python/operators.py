@@ -27,7 +27,10 @@ def operate(machine: "Machine", name: str, left: Any, right: Any) -> Any:
     if name == "ne" and find(type(left), "__ne__")[1] is object and attributes.special(left, "__eq__"):
         return not machine.call(bool, operate(machine, "eq", left, right))
     is_in_place = name != plain
-    attempts = [(left, f"__{plain}__", right), (right, f"__{_REFLECTED.get(name, 'r' + plain)}__", left)]
+    reflected = f"__{_REFLECTED.get(name, 'r' + plain)}__"
+    attempts = [(left, f"__{plain}__", right), (right, reflected, left)]
+    if _right_goes_first(type(left), type(right), reflected, is_comparison=name in _REFLECTED):
+        attempts.reverse()
     if is_in_place:
         attempts.insert(0, (left, f"__{name}__", right))
     changes_container = is_in_place and isinstance(left, CONTAINERS) and hasattr(type(left), f"__{name}__")
@@ -37,6 +40,12 @@ def operate(machine: "Machine", name: str, left: Any, right: Any) -> Any:
                 if (result := machine.call(found, obj, other)) is not NotImplemented:
                     return result
     return _natively(machine, name, left, right)
+
+
+def _right_goes_first(left: type, right: type, reflected: str, is_comparison: bool) -> bool:
+    """A subclass is asked before its base. In arithmetic, only if it has a reflected method of its own."""
+    is_subclass = left in right.__mro__[1:]
+    return is_subclass and (is_comparison or find(right, reflected)[0] is not find(left, reflected)[0])
 
 
 def _natively(machine: "Machine", name: str, left: Any, right: Any) -> Any:
