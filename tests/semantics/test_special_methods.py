@@ -1,6 +1,7 @@
 """Classes with special methods of their own: which one Python calls, and what C code does with them."""
 
 import dataclasses
+import enum
 import itertools
 import math
 
@@ -79,3 +80,31 @@ def test_a_subclass_on_the_right_of_an_operator(kind):
         return left + right, right + left, left < right, right < left, total
 
     assert_like_eager(lambda jit: jit(operate)(Base(), kind()))
+
+
+class Tagged:
+    def __repr__(self):
+        return "tagged"
+
+
+class Ratio(Tagged, float):
+    pass
+
+
+class Refusal(Tagged, Exception):
+    pass
+
+
+class Precision(enum.Enum):
+    LOW = "low"
+
+    def __repr__(self):
+        return "tagged"
+
+
+def test_repr_serves_as_text_only_where_python_takes_it():
+    def spell():
+        values = Tagged(), Ratio(0.5), Refusal("why"), Precision.LOW
+        return [(str(value), f"{value}", repr(value)) for value in values], f"{Ratio(0.5):.2f}"
+
+    assert_like_eager(lambda jit: jit(spell)())

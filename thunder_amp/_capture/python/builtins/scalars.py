@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from thunder_amp._capture.python import floats
+from thunder_amp._capture.python.attributes import find
 from thunder_amp._capture.python.literals import concrete
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
@@ -33,6 +34,11 @@ _MATH = [
 def _on_floats(fn: Callable[..., Any], otherwise: Lookaside, *args: Any, **kwargs: Any) -> Any:
     result = NotImplemented if kwargs else floats.apply(fn, *args)
     return otherwise(*args, **kwargs) if result is NotImplemented else result
+
+
+def _falls_to_next_method(name: str, value: Any, specification: Any = "", *_: Any) -> bool:
+    """In C, `__format__` without a specification calls `__str__`, and only `object.__str__` calls `__repr__`."""
+    return not specification if name == "__format__" else find(type(value), name)[1] is object
 
 
 class Scalars:
@@ -108,5 +114,7 @@ class Scalars:
             if (method := self._attributes.special(args[0], name)) is not None:
                 specification = (args[1:] or ("",)) if name == "__format__" else ()
                 return str(self._machine.call(method, args[0], *specification))
+            if not _falls_to_next_method(name, *args):
+                break
         self._guards.escape(args, pin=True)
         return fn(*map(concrete, args), **kwargs)
