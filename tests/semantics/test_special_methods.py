@@ -108,3 +108,20 @@ def test_repr_serves_as_text_only_where_python_takes_it():
         return [(str(value), f"{value}", repr(value)) for value in values], f"{Ratio(0.5):.2f}"
 
     assert_like_eager(lambda jit: jit(spell)())
+
+
+def test_in_stops_at_the_item_that_it_finds():
+    def search(layers):
+        items = iter([1, 2, 3])
+        return 2 in items, list(items), 4 in items, layers[1] in layers, layers[0] in layers[1:]
+
+    assert_like_eager(lambda jit: jit(search)(torch.nn.ModuleList([torch.nn.ReLU(), torch.nn.Tanh()])))
+
+
+@pytest.mark.parametrize("base", [list, tuple, dict])
+def test_reversed_calls_getitem_only_where_python_does(base):
+    class Masked(base):
+        def __getitem__(self, key):
+            return None
+
+    assert_like_eager(lambda jit: jit(lambda items: list(reversed(items)))(Masked([("a", 1), ("b", 2)])))

@@ -29,6 +29,14 @@ def iterate_backwards(sequence: Any) -> Iterator[Any]:
         yield sequence[index]
 
 
+def search(iterable: Any, wanted: Any) -> bool:
+    """`in` without a `__contains__`. It takes no more items than it needs."""
+    for item in iterable:
+        if item is wanted or item == wanted:
+            return True
+    return False
+
+
 def drive(iterator: Any) -> Iterator[Any]:
     for item in iterator:  # noqa: UP028  (Thunder's `yield from` asks for `send`)
         yield item

@@ -115,7 +115,7 @@ class Iteration:
     def _reversed(self, value: Any) -> Any:
         if (method := self._attributes.special(value, "__reversed__")) is not None:
             return self._machine.call(method, value)
-        if self._attributes.special(value, "__getitem__") is not None:
+        if find(type(value), "__reversed__")[0] is MISSING and self._attributes.special(value, "__getitem__"):
             return self._machine.call(polyfills.iterate_backwards, value)
         self._machine.reveal(value)
         return reversed(value)
@@ -136,7 +136,7 @@ class Iteration:
 
     def _contains(self, container: Any, item: Any) -> bool:
         if find(type(container), "__contains__")[0] is MISSING:
-            container = self._collect(list, container)
+            return bool(self._machine.call(polyfills.search, container, item))
         return self._truth(self._special(container, "__contains__", item))
 
     def _getitem(self, obj: Any, key: Any) -> Any:
