@@ -125,3 +125,31 @@ def test_reversed_calls_getitem_only_where_python_does(base):
             return None
 
     assert_like_eager(lambda jit: jit(lambda items: list(reversed(items)))(Masked([("a", 1), ("b", 2)])))
+
+
+def test_what_an_enums_property_or_a_subscript_of_a_class_reads_is_guarded():
+    registry = {}
+
+    class Size(enum.Enum):
+        SMALL = "small"
+
+        @property
+        def width(self):
+            return registry[self.value]
+
+    class Meta(type):
+        def __getitem__(cls, key):
+            return registry[key]
+
+    class ByMetaclass(metaclass=Meta):
+        pass
+
+    class ByClass:
+        def __class_getitem__(cls, key):
+            return registry[key]
+
+    def scenario(jit):
+        reads = map(jit, (lambda: Size.SMALL.width, lambda: ByMetaclass["small"], lambda: ByClass["small"]))
+        return [[read() for registry["small"] in (1, 2)] for read in reads]
+
+    assert_like_eager(scenario)

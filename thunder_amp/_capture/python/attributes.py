@@ -184,6 +184,9 @@ class Attributes:
         if issubclass(kind, type):
             return self._of_type(obj, name)
         if is_literal(obj) or kind is types.MethodType:
+            found = find(kind, name)[0]
+            if type(found) is property and is_interpreted(found.fget):  # of an enum, say
+                return self._bound(self.of_class(kind, name), obj, kind, name)
             return getattr(obj, name)
         if issubclass(kind, types.ModuleType):
             return self._of_module(obj, name)

@@ -20,6 +20,7 @@ from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.native import is_interpreted
 from thunder_amp._errors import unguardable
 
 _LIST_WRITERS = (
@@ -140,6 +141,10 @@ class Iteration:
         return self._truth(self._special(container, "__contains__", item))
 
     def _getitem(self, obj: Any, key: Any) -> Any:
+        if (method := self._attributes.special(obj, "__getitem__")) is not None:  # for a class, its metaclass's
+            return self._machine.call(method, obj, key)
+        if isinstance(obj, type) and is_interpreted(getattr(find(obj, "__class_getitem__")[0], "__func__", None)):
+            return self._machine.call(self._attributes.get(obj, "__class_getitem__"), key)
         if isinstance(obj, type) or is_literal(obj):
             return self._machine.natively(operator.getitem, (obj, key), {})
         if type(obj) is np.ndarray and obj.dtype.kind in "biufc" and is_literal(key := concrete(key)):
