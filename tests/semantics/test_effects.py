@@ -131,3 +131,16 @@ def test_printing_follows_the_functions_own_redirection(capsys):
     compiled, stream = unfused(fn), io.StringIO()
     compiled(stream), compiled(stream)
     assert (stream.getvalue(), capsys.readouterr().out) == ("inside\n" * 2, "outside\n" * 2)
+
+
+def test_printing_sees_a_value_that_is_overwritten_later(capsys):
+    def fn(x, state):
+        state["stage"] = x + 1
+        print(state)
+        state["stage"] = "done"
+
+    def scenario(jit):
+        jit(fn)(X, state := {})
+        return state, capsys.readouterr().out
+
+    assert_like_eager(scenario)

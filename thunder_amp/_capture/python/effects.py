@@ -28,6 +28,8 @@ class Effects:
         self._last_store: dict[tuple[int, Any], Effect] = {}
 
     def record(self, effect: Effect) -> None:
+        """It may read what has been stored until now, as `print` does, so none of that can be left out any more."""
+        self._last_store.clear()
         self._sink(effect)
 
     def _journal(self, source: Source) -> Journal:
@@ -54,11 +56,10 @@ class Effects:
             earlier.args = (container, key, None)
         if value is not MISSING:
             self._last_store[id(container), key] = effect
-        self.record(effect)
+        self._sink(effect)
 
     def mutate(self, source: Source, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a method of a built-in container that changes it."""
-        self._last_store.clear()
         result = self._journal(source).write(method, args, kwargs)
         self.record(Effect(method, (source.value, *args), kwargs))
         return result
@@ -69,7 +70,7 @@ class Effects:
         journal.write_when_read(method, (items,))
         if source.contents_guarded:  # an iterator may be on its way through it
             journal.catch_up()
-        self.record(Effect(method, (source.value, items)))
+        self._sink(Effect(method, (source.value, items)))
 
     def set_attribute(self, setter: Callable[..., Any], obj: Any, name: str, value: Any, old: Any) -> None:
         """Set what lies in no `__dict__`: a slot, a cell's contents, an attribute of a class."""
@@ -88,7 +89,7 @@ class Effects:
         """Call a function that changes the process's state."""
         fn(*args, **kwargs)
         self._undo.append(undo)
-        self.record(Effect(fn, args, kwargs))
+        self._sink(Effect(fn, args, kwargs))
 
     @contextlib.contextmanager
     def refusing_writes(self, values: Iterable[Any]) -> Iterator[None]:
