@@ -4,6 +4,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import functools
 import traceback
 
 import pytest
@@ -85,6 +86,22 @@ def test_results_are_made_afresh():
     assert first[5] is not given and first[5].value is given.value
     assert torch.equal(first[4](), x + 1) and torch.equal(second[4](), x + 1 + 1)
     assert_like_eager(lambda jit: jit(build)(x, given)[1])
+
+
+def test_results_keep_their_attributes_and_their_maxlen():
+    class Window(collections.deque):
+        pass
+
+    def build(x):
+        shift = functools.partial(torch.add, x * 2)
+        shift.label = "shift"
+        return shift, Window([x + 1], 3), collections.deque([x + 2], 2)
+
+    def scenario(jit):
+        shift, *windows = jit(build)(torch.ones(2))
+        return shift(1), vars(shift), [(type(window), list(window), window.maxlen) for window in windows]
+
+    assert_like_eager(scenario)
 
 
 def test_python_constructs():

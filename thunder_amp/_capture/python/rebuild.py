@@ -88,7 +88,8 @@ class Rebuilder:
             return self._assign(value, f"{guards.constant(kind)}({self._items(_MADE_FROM[kind](value))})")
         if kind is functools.partial:
             arguments = self._items((value.func, *value.args))
-            return self._assign(value, f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})")
+            code = f"{guards.constant(kind)}({arguments}**{self.build(value.keywords)})"
+            return self._state(value, self._assign(value, code))
         if kind is types.BuiltinFunctionType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
             return f"{self.build(value.__self__)}.{value.__name__}"
         return self._instance(value)
@@ -127,12 +128,10 @@ class Rebuilder:
                 return self._assign(value, f"{constant(kind)}({items})")
             return self._state(value, self._assign(value, f"{constant(base)}.__new__({constant(kind)}, {items})"))
         # Made empty first, since it may hold itself.
-        empty: dict[type, str] = {
-            list: "[]",
-            dict: "{}",
-            deque: f"{constant(deque)}(maxlen={getattr(value, 'maxlen', None)})",
-        }
+        empty: dict[type, str] = {list: "[]", dict: "{}"}
         variable = self._assign(value, empty.get(kind) or f"{constant(kind)}.__new__({constant(kind)})")
+        if base is deque:
+            self.lines.append(f"{constant(deque)}.__init__({variable}, maxlen={value.maxlen})")
         if issubclass(base, dict):
             for key, item in list(base.items(value)):
                 self.lines.append(f"{constant(base.__setitem__)}({variable}, {self.build(key)}, {self.build(item)})")
