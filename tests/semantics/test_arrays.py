@@ -59,6 +59,15 @@ def test_an_array_is_read_after_its_tensor_is_written(alias):
         assert [fn(), fn()] == [1, 2]
 
 
+@pytest.mark.parametrize(("step", "part"), [(1, slice(1, None)), (-1, slice(1))])
+def test_an_array_is_read_after_a_tensor_in_a_part_of_it_is_written(step, part):
+    array = np.zeros(2, np.float32)
+    tensor, whole = torch.from_numpy(array[part]), array[::step]
+    fn = unfused(lambda: (tensor.add_(1), whole.sum().item())[1])
+    with pytest.warns(FallbackWarning, match="shares its memory"):
+        assert [fn(), fn()] == [1, 2]
+
+
 class Scaling:
     factor = 1
 

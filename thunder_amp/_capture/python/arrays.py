@@ -25,6 +25,13 @@ def _as_array(buffer: Any) -> np.ndarray:
     return np.asarray(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer))
 
 
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    """The address of its first byte, and the one after its last. Strides may be negative."""
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(span for span in spans if span < 0)
+    return start, start + sum(map(abs, spans)) + array.itemsize
+
+
 def same_array(buffer: Any, copy: np.ndarray) -> bool:
     now = _as_array(buffer)
     return now.dtype == copy.dtype and now.shape == copy.shape and now.tobytes() == copy.tobytes()
@@ -63,11 +70,11 @@ class Arrays:
         self._refuse_reads_of_written(buffer for buffer, _, _ in self._outer.values())
 
     def refuse_overlap(self, written: list[torch.Tensor]) -> None:
-        """An array from outside that was read must not lie in one of these tensors, which the trace writes later."""
+        """An array from outside that was read must not overlap one of these tensors, which the trace writes later."""
         for buffer, _, path in self._outer.values():
-            start = _as_array(buffer).ctypes.data
+            start, end = _bounds(_as_array(buffer))
             for storage in (x.untyped_storage() for x in written if x.is_cpu):
-                if storage.data_ptr() <= start < storage.data_ptr() + storage.nbytes():
+                if start < storage.data_ptr() + storage.nbytes() and storage.data_ptr() < end:
                     raise UnsupportedError(f"A tensor is written into, and the array {path} shares its memory.")
 
     def restore(self) -> str | None:
