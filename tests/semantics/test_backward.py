@@ -178,6 +178,18 @@ def test_hooks_inside_and_outside():
     assert_like_eager(scenario)
 
 
+@pytest.mark.parametrize("hook", [torch.Tensor.double, lambda grad: grad[:1]], ids=["dtype", "shape"])
+def test_the_hook_of_an_overwritten_tensor_must_keep_the_gradients_form(hook):
+    def hooked(x):
+        y = x * 2
+        y.register_hook(lambda grad: hook(grad))
+        return y.mul_(2)
+
+    y = unfused(hooked)(torch.ones(3, requires_grad=True))
+    with pytest.raises(RuntimeError, match="hook changed the shape or the dtype"):
+        y.sum().backward()
+
+
 def test_grad_scaler_and_tied_weights():
     def scenario(jit):
         model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))

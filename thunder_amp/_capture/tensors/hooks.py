@@ -12,9 +12,17 @@ from thunder_amp._errors import UnsupportedError, refusal
 Tensor = torch.Tensor
 
 
+def as_traced(new: Tensor, old: Tensor) -> Tensor:
+    """The gradient that a hook gave for `old`, in the layout that the rest of the backward was traced with."""
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise RuntimeError("A backward hook changed the shape or the dtype of a gradient.")
+    result = torch.empty_like(old)
+    return new if new.stride() == result.stride() else result.copy_(new)
+
+
 def _run_hook(hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor:
     changed = hook(grad)
-    return grad if changed is None else changed
+    return grad if changed is None else as_traced(changed, grad)
 
 
 def _register_hook(host: Host, fn: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:

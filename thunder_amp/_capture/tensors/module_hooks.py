@@ -7,6 +7,7 @@ import torch
 from torch.utils.hooks import BackwardHook
 
 from thunder_amp._capture.tensors.history import Grads, ModuleHooks
+from thunder_amp._capture.tensors.hooks import as_traced
 from thunder_amp._capture.tensors.host import Host
 from thunder_amp._ir import Handle
 
@@ -17,18 +18,8 @@ def _run_module_hook(hook: Callable[..., Any], module: torch.nn.Module, *grads: 
     changed = hook(module, *map(tuple, grads))
     if changed is not None and len(changed) != len(given):
         raise RuntimeError(f"A backward hook returned {len(changed)} gradients, but was given {len(given)}.")
-    results = []
-    for old, new in zip(given, given if changed is None else changed, strict=True):
-        if old is None:
-            continue
-        result = torch.empty_like(old)  # the layout that the rest of the backward was traced with
-        if new is not None and (new.shape, new.dtype) != (old.shape, old.dtype):
-            raise RuntimeError("A backward hook changed the shape or the dtype of a gradient.")
-        if new is None:
-            results.append(result.zero_())
-        else:
-            results.append(new if new.stride() == result.stride() else result.copy_(new))
-    return results
+    pairs = zip(given, given if changed is None else changed, strict=True)
+    return [torch.zeros_like(old) if new is None else as_traced(new, old) for old, new in pairs if old is not None]
 
 
 class RecordedHooks:
