@@ -5,7 +5,7 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,13 @@ def of_memory(tensor: torch.Tensor, name: str) -> Any:
 
 def _can_change(kind: type) -> bool:
     return bool(kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+class TensorAttributes(NamedTuple):
+    """The names that the function has set on a tensor which it computed. A fake has attributes of its own as well."""
+
+    tensor: torch.Tensor  # holding it keeps its id from being reused
+    names: set[str]
 
 
 class Attributes:
@@ -341,8 +348,11 @@ class Attributes:
         else:
             self._effects.store(namespace, name, value)
             if isinstance(obj, torch.Tensor) and self._guards.source(obj) is None:
-                names = self._created.setdefault(id(obj), (obj, set()))[1]
-                (names.discard if value is MISSING else names.add)(name)
+                names = self._created.setdefault(id(obj), TensorAttributes(obj, set())).names
+                if value is MISSING:
+                    names.discard(name)
+                else:
+                    names.add(name)
 
     def _set_natively(self, setter: Callable[..., Any], obj: Any, name: str, value: Any) -> None:
         try:

@@ -27,7 +27,8 @@ class TracingBudget:
 
     def __init__(self) -> None:
         self._calls = self._iterations = 0
-        self._loops: dict[int, tuple[Any, int, int, int]] = {}  # by the iterator's id: it, its count, both at its start
+        # By the iterator's id: the iterator, the items taken from it, and `_calls` and `_iterations` at its first.
+        self._loops: dict[int, tuple[Any, int, int, int]] = {}
 
     def call(self) -> None:
         deliver_interrupt()

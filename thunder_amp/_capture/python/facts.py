@@ -63,10 +63,11 @@ def length(guards: Guards, container: Any) -> Any:
 def is_filled(guards: Guards, container: Any) -> bool:
     if (source := untouched(guards, container)) is None:
         return bool(length(guards, container))
-    is_filled = bool(container)
-    text = f"{source.path} is {'now' if is_filled else 'no longer'} empty"
-    guards.require(f"{'' if is_filled else 'not '}{source.variable}", text)
-    return is_filled
+    if container:
+        guards.require(source.variable, f"{source.path} is now empty")
+        return True
+    guards.require(f"not {source.variable}", f"{source.path} is no longer empty")
+    return False
 
 
 def _item_at(container: Any, index: int) -> Any:

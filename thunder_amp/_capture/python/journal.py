@@ -57,7 +57,9 @@ class Journal:
 
     def note_write(self, before: Any) -> None:
         """Native code has made one, into what held the items `before`."""
-        self.original, self._ours = before if self.original is None else self.original, copy_of(self._container)
+        if self.original is None:
+            self.original = before
+        self._ours = copy_of(self._container)
 
     def write_when_read(self, method: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._waiting.append((method, args))

@@ -54,7 +54,7 @@ class Machine:
     def __init__(self, guards: Guards, lookasides: Lookasides, record_history: bool) -> None:
         self.guards, self.effects, self.questions = guards, Effects(guards), Questions(guards)
         self.budget = TracingBudget()
-        self.created: dict[int, Any] = {}  # objects made while tracing, by id
+        self.created: dict[int, Any] = {}  # objects made while tracing, by id; for a tensor, its TensorAttributes
         self.attributes = Attributes(guards, self.effects, self.call, self.created)
         self.frames = Frames(self, record_history)
         self._lookasides = lookasides

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from thunder_amp._capture.python.arrays import is_buffer
+from thunder_amp._capture.python.attributes import TensorAttributes
 from thunder_amp._capture.python.effects import Effect
 from thunder_amp._capture.python.guards import Guards
 from thunder_amp._capture.python.journal import CONTAINERS, base_container
@@ -72,8 +73,9 @@ class Rebuilder:
             raise UnsupportedError("A Parameter is made, and outlives the call.")
         if issubclass(kind, _RUN_TIME):
             variable = self._assign(value, self._computed(value))
-            for name in self._created.get(id(value), (None, ()))[1]:  # attributes that the function put on it
-                self.lines.append(f"setattr({variable}, {name!r}, {self.build(getattr(value, name))})")
+            if isinstance(attributes := self._created.get(id(value)), TensorAttributes):
+                for name in attributes.names:
+                    self.lines.append(f"setattr({variable}, {name!r}, {self.build(getattr(value, name))})")
             return variable
         if issubclass(kind, CONTAINERS):
             return self._container(value)
