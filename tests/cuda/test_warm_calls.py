@@ -72,11 +72,22 @@ def test_each_size_gets_its_own_shortcut(executor, usual_calls):
     assert len(usual_calls) == 4
 
 
+WEIGHTS = {
+    "matrix": lambda: randn(2, 16),
+    "vector in a flat buffer": lambda: randn(64)[16:32],
+    "vector that is marked from the start": lambda: randn(16),
+}
+
+
 @pytest.mark.parametrize("executor", EXECUTORS)
-def test_a_weight_keeps_its_mark(executor, usual_calls):
-    fn, x, scale = thunder_amp.jit(normed, executors=[executor]), randn(6, 32), nn.Parameter(randn(16))
+@pytest.mark.parametrize("function", [normed, lambda x, scale: (x * scale).sin()], ids=["views", "plain"])
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_weight_keeps_its_mark(executor, function, kind, usual_calls):
+    fn, x, scale = thunder_amp.jit(function, executors=[executor]), randn(6, 2, 16), nn.Parameter(WEIGHTS[kind]())
     with torch.no_grad():
-        want = normed(x, scale)
+        want = function(x, scale)
+        if "from the start" in kind:
+            assert watch.mark(scale)
         fn(x, scale)
         assert watch.mark(scale)
         assert_same(fn(x, scale), want)

@@ -10,6 +10,7 @@ import torch
 
 from thunder_amp._torch.dispatch import no_dispatch_modes, no_function_modes
 from thunder_amp._torch.storage import address_of, is_copy_on_write, storage_at
+from thunder_amp._torch.tensors import base_of
 
 Result = TypeVar("Result")
 
@@ -20,7 +21,7 @@ def sparing_marks(kernel: Callable[..., Result], examples: Sequence[torch.Tensor
     """`kernel`, for calls whose first arguments have the shapes, strides and dtypes of `examples`."""
     # For each input that may be marked: its position, and its aliases by where they lie.
     spared: list[tuple[int, dict[tuple[int, Any], torch.Tensor]]] = [
-        (position, {}) for position, example in enumerate(examples) if may_be_marked(example)
+        (position, {}) for position, example in enumerate(examples) if _is_worth_asking(example)
     ]
     if not spared:
         return kernel
@@ -41,10 +42,16 @@ def sparing_marks(kernel: Callable[..., Result], examples: Sequence[torch.Tensor
     return call
 
 
-def may_be_marked(tensor: torch.Tensor) -> bool:
-    """Marked now, or a weight or a view of one."""
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, torch.nn.Parameter) or base.requires_grad or is_copy_on_write(tensor)
+def _is_worth_asking(tensor: torch.Tensor) -> bool:
+    """Whether it is marked now, or is a weight or a view of one, which may be marked later.
+
+    A vector with a storage to itself does not count. Most are norms' weights, which the cache never marks, and asking
+    about them all at each call takes longer than casting the odd bias again.
+    """
+    base = base_of(tensor)
+    is_weight = isinstance(base, torch.nn.Parameter) or base.requires_grad
+    is_lone_vector = base.ndim <= 1 and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_copy_on_write(tensor) or (is_weight and not is_lone_vector)
 
 
 def _unowned_alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,8 @@ from thunder.core.prims import PrimIDs
 from torch import Tensor
 
 from thunder_amp._ir import leaves
-from thunder_amp._torch.copy_on_write import may_be_marked, sparing_marks
-from thunder_amp._torch.storage import is_copy_on_write, reinterpret, shares_memory, storage_of
+from thunder_amp._torch.copy_on_write import sparing_marks
+from thunder_amp._torch.storage import reinterpret, shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
 from thunder_amp.executors.nvfuser._lower import PrimCall, lower
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
@@ -78,36 +78,25 @@ class Kernel:
         first = [*examples, *sizes]
         if _sizes_of(first) not in self._conforming or not self._positions:
             return usual
-        cache, positions, views, scalars = self.fusion.fec, self._positions, self._views(first), self._sizes(first)
-        messages = self._messages[::-1]
+        execute: Callable[[Sequence[Any]], list[Tensor]] = self.fusion.fec.execute
+        positions, count, messages = self._positions, len(examples), self._messages[::-1]
+        views, scalars = self._views(first), self._sizes(first)
 
         def launch(*args: Any) -> Sequence[Tensor]:
             tensors = [args[position] for position in positions]
             for i, shape, strides, offset in views:
                 tensors[i] = reinterpret(tensors[i], shape, strides, offset)
             tensors += scalars
-            results: list[Tensor] = cache.execute(tensors)
+            results = execute(tensors)
             for message in messages:
                 torch.ops.aten._assert_async.msg(results.pop(), message)
             return results
 
-        general = sparing_marks(launch, examples)
-        if views or scalars or messages or positions != list(range(len(examples))):
-            return general
-        return _passing_on(cache.execute, general, examples)
+        def pass_on(*args: Any) -> Sequence[Tensor]:
+            return execute(args[:count])
 
-
-def _passing_on(execute: Launch, general: Launch, examples: Sequence[Tensor]) -> Launch:
-    """For a fusion that takes the region's tensors as they are, which most do. Only a mark needs the general way."""
-    count, weights = len(examples), [position for position, x in enumerate(examples) if may_be_marked(x)]
-
-    def launch(*args: Any) -> Sequence[Tensor]:
-        for position in weights:
-            if is_copy_on_write(args[position]):
-                return general(*args)
-        return execute(args[:count])
-
-    return launch
+        takes_them_as_they_are = positions == list(range(count)) and not (views or scalars or messages)
+        return sparing_marks(pass_on if takes_them_as_they_are else launch, examples)
 
 
 def _sizes_of(args: Sequence[Any]) -> Hashable:
