@@ -225,10 +225,22 @@ def test_a_backward_hook_sees_the_values_of_its_gradient():
     assert_like_eager(scenario)
 
 
-def test_the_deprecated_backward_hook_is_refused():
+def test_a_backward_hook_costs_inference_no_compilation_and_still_runs_in_training():
+    net, calls = Net(), []
+    twin = unfused(net)
+    with torch.no_grad():
+        before = run(twin)
+        net.down.register_full_backward_hook(lambda *_: calls.append(None))
+        assert torch.equal(run(twin), before) and thunder.cache_misses(twin) == 1
+    step(twin)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+def test_the_deprecated_backward_hook_is_refused(grad_mode):
     net = Net()
     net.up.register_backward_hook(lambda *_: None)
-    with pytest.raises(thunder_amp.UnsupportedError, match="up has a hook.*Use register_full_backward_hook"):
+    with grad_mode(), pytest.raises(thunder_amp.UnsupportedError, match="up has a hook.*register_full_backward_hook"):
         run(unfused(net, fullgraph=True))
 
 

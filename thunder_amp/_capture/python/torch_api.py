@@ -207,7 +207,10 @@ class TorchApi:
             )
         self.modules.append((path, type(module)))
         try:
-            if (has_backward_hooks := self._has_hooks(module, BACKWARD_HOOKS)) and has_old_backward_hooks(module):
+            # Without grad mode a full backward hook does nothing, so inference is spared their guards.
+            may_matter = torch.is_grad_enabled() or has_old_backward_hooks(module)
+            has_backward_hooks = may_matter and self._has_hooks(module, BACKWARD_HOOKS)
+            if has_backward_hooks and has_old_backward_hooks(module):
                 raise UnsupportedError(
                     f"{path} has a hook from the deprecated register_backward_hook. Use register_full_backward_hook."
                 )
