@@ -69,6 +69,14 @@ def test_a_write_to_a_module_is_seen(name, memory, module_and_compiled):
         assert not torch.equal(after, before)
 
 
+def test_a_weight_that_moves_within_its_flat_buffer_is_cast_again():
+    layer, flat = nn.Linear(WIDTH, WIDTH, bias=False), torch.randn(2, WIDTH, WIDTH)
+    for part in (0, 1, 0):
+        layer.weight.data = flat[part]
+        for _ in range(4):  # until the look-up takes its quickest way
+            check(layer)
+
+
 CALLS = st.tuples(
     st.sampled_from([product, other_product]),
     st.sampled_from([torch.bfloat16, torch.float16]),

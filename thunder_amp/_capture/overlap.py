@@ -15,17 +15,17 @@ from thunder_amp._torch.storage import address_of
 
 # A storage that can be resized is a whole allocation. Any other may be a part of some larger block of memory.
 _is_whole = UntypedStorage.resizable
+_storage = Tensor.untyped_storage
 
 
 def lie_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     """Whether it is sure that a write into one of `written` changes none of `others`."""
-    targets = {tensor.untyped_storage(): tensor for tensor in written}
-    storages = [*map(Tensor.untyped_storage, others)]
+    targets, storages = [*map(_storage, written)], [*map(_storage, others)]
     if not all(map(_is_whole, targets)):
         return False
     if all(map(_is_whole, storages)):
-        return targets.keys().isdisjoint(storages)
-    ends = {(start := address_of(tensor)): start + storage.nbytes() for storage, tensor in targets.items()}
+        return set(targets).isdisjoint(storages)
+    ends = {start: start + storage.nbytes() for start, storage in zip(map(address_of, written), targets, strict=True)}
     # A storage that overlaps a whole allocation begins inside it: after an odd number of the bounds.
     bounds = sorted([*ends, *ends.values()])
     places = map(bisect.bisect, itertools.repeat(bounds), map(address_of, others))
