@@ -3,47 +3,81 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from thunder_amp._ir.spelling import ATEN, aten_name
-from thunder_amp._torch.overloads import quickest
+from thunder_amp._torch.dispatch import all_operator_names
+from thunder_amp._torch.overloads import quickest, schema_of
 
 aten = torch.ops.aten
-A, INDEX = torch.arange(9.0).view(3, 3), torch.tensor([2, 0, 1])
+A = torch.arange(9.0).view(3, 3)
 
 
-class Calls(TorchDispatchMode):
+class Dispatched(Exception):
+    pass
+
+
+class StopAtTheDispatcher(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.last = op, repr(args), repr(kwargs or {})
-        return op(*args, **kwargs or {})
+        raise Dispatched(op, tree_map_only(torch.Tensor, id, (args, kwargs)))
 
 
-def dispatched(fn, *args, **kwargs):
-    with Calls() as calls:
-        fn(*(x.clone() if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
-    return calls.last
+def dispatched(fn, arguments):
+    args = [value for argument, value in arguments if not argument.kwarg_only]
+    kwargs = {argument.name: value for argument, value in arguments if argument.kwarg_only}
+    try:
+        with StopAtTheDispatcher():
+            fn(*args, **kwargs)
+    except Dispatched as stopped:
+        return stopped.args
+    return None  # a few, such as `numel` and `is_neg`, answer by themselves
 
 
-@pytest.mark.parametrize(
-    "op, args, kwargs",
-    [
-        (aten.add.Tensor, (A, 2), {"alpha": 3}),
-        (aten.sub.Tensor, (A, A), {"alpha": 0.5}),
-        (aten.mul.Tensor, (A, 2.0), {}),
-        (aten.transpose.int, (A, 0, 1), {}),
-        (aten.addmm.default, (A, A, A), {"beta": 2}),
-        (aten.mm.default, (A, A), {}),
-        (aten.bmm.default, (A[None], A[None]), {}),
-        (aten.copy_.default, (A, A.t(), True), {}),
-        (aten.index_copy_.default, (A, 0, INDEX, A), {}),
-        (aten.gelu.default, (A,), {"approximate": "tanh"}),
-        (aten.native_layer_norm.default, (A, [3], None, None, 1e-5), {}),
-        (aten.expand.default, (A, [2, 3, 3]), {}),
-    ],
-    ids=lambda x: str(x) if callable(x) else "",
-)
-def test_the_function_reaches_the_same_operator_with_the_same_arguments(op, args, kwargs):
-    assert quickest(op).__name__ == op.overloadpacket.__name__
-    assert dispatched(quickest(op), *args, **kwargs) == dispatched(op, *args, **kwargs)
+def example(argument, position):
+    """Of the argument's type, and unlike its neighbours. No kernel gets to see it."""
+    kind, count = str(argument.real_type), argument.N or 2
+    return {
+        "Tensor": torch.ones(2, 2),
+        "int": position + 1,
+        "float": position + 0.5,
+        "number": position + 2,
+        "bool": bool(position % 2),
+        "str": "mean",
+        "List[int]": [position + 1] * count,
+        "List[float]": [1.5] * count,
+        "List[number]": [1.0],
+        "List[bool]": [True] * count,
+        "List[Tensor]": [torch.ones(2, 2)],
+        "List[Optional[Tensor]]": [torch.ones(2).long()],
+        "List[str]": [],
+        "Layout": torch.strided,
+        "ScalarType": torch.float64,
+        "MemoryFormat": torch.contiguous_format,
+        "Generator": None,
+        "Stream": torch.Stream(device="cpu"),
+    }[(kind[len("Optional[") : -1] if kind.startswith("Optional[") else kind).replace("SymInt", "int")]
+
+
+def operators():
+    for name in all_operator_names():
+        if name.startswith("aten::"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(aten, packet), overload or "default")
+
+
+@torch.inference_mode()  # so that the mode sees composite operators whole
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_function_reaches_its_operator_with_the_same_arguments_and_defaults():
+    compared = set()
+    for op in operators():
+        if quickest(op) is op._op or op is aten.retain_grad.default:
+            continue
+        given = [(argument, example(argument, i)) for i, argument in enumerate(schema_of(op).arguments)]
+        for arguments in (given, [(argument, x) for argument, x in given if not argument.has_default_value()]):
+            if (call := dispatched(quickest(op), arguments)) is not None:
+                assert call == dispatched(op, arguments), op
+                compared.add(op)
+    assert len(compared) > 800 and {aten.addmm.default, aten.linear.default, aten.add.Tensor} <= compared
 
 
 def test_an_overload_that_the_function_would_mistake_stays_an_operator():

@@ -32,8 +32,8 @@ def quickest(operator: OpOverload) -> Callable[..., Any]:
 
 def _function_for(operator: OpOverload) -> Callable[..., Any] | None:
     packet, names = operator.overloadpacket, [name for name, _ in _parameters(operator)]
-    # A function that makes a tensor takes its device from the caller's default.
-    if operator.namespace != "aten" or "device" in names:
+    # The functions' defaults for these are not the operators': the caller's device, and no reduction at all.
+    if operator.namespace != "aten" or "device" in names or "reduction" in names:
         return None
     siblings = [x for x in (getattr(packet, name) for name in packet.overloads()) if not _takes_out(x)]
     if siblings != [operator] and operator.name() not in _TOLD_APART:
