@@ -190,6 +190,28 @@ def test_the_hook_of_an_overwritten_tensor_must_keep_the_gradients_form(hook):
         y.sum().backward()
 
 
+def test_a_hook_that_only_looks_at_an_expanded_gradient():
+    class Flattening(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.contiguous().as_strided((4, 3), (3, 1)) * 2
+
+    def hooked(x):
+        y = Flattening.apply(x)
+        y.register_hook(lambda grad: None)
+        return y.add_(2).sum(0)
+
+    def scenario(jit):
+        (x,) = leaves((4, 3))
+        return gradients(jit(hooked)(x), x)
+
+    assert_like_eager(scenario)
+
+
 def test_grad_scaler_and_tied_weights():
     def scenario(jit):
         model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))

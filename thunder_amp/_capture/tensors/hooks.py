@@ -22,7 +22,7 @@ def as_traced(new: Tensor, old: Tensor) -> Tensor:
 
 def _run_hook(hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor:
     changed = hook(grad)
-    return grad if changed is None else as_traced(changed, grad)
+    return as_traced(grad if changed is None else changed, grad)
 
 
 def _register_hook(host: Host, fn: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:
