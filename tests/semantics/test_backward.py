@@ -342,3 +342,38 @@ def test_a_sparse_product_keeps_the_places_of_its_maxima(reduce):
         return y, gradients(y, features)
 
     assert_like_eager(scenario)
+
+
+def _scale_and_bend(x, weight):
+    return (x @ weight).tanh()
+
+
+def _bend_if_positive(x, weight):
+    if weight.sum() > 0:
+        return (x @ weight).tanh()
+    return x @ weight
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("fn", [_scale_and_bend, _bend_if_positive])
+def test_a_torchscript_function_gives_its_arguments_their_gradients(fn):
+    def scenario(jit):
+        scripted, seen = torch.jit.script(fn), []
+        compiled = jit(lambda x, weight: scripted(x, weight=weight) * 2)
+        for sign in (1, -1):
+            (x,), weight = leaves((2, 3)), nn.Parameter(sign * torch.rand(3, 3))
+            with torch.autocast("cpu"):
+                y = compiled(x, weight)
+            seen += [y, gradients(y, x, weight)]
+        return seen
+
+    assert_like_eager(scenario, tolerance=ROUNDED)
+
+
+def test_a_legacy_constructor_keeps_its_arguments_gradient():
+    def scenario(jit):
+        (x,) = leaves((2, 3))
+        return gradients(jit(lambda x: torch.Tensor(x) * 2)(x), x)
+
+    with pytest.warns(thunder_amp.FallbackWarning, match="x is used in a call that hides its gradient"):
+        assert_like_eager(scenario)

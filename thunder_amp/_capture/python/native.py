@@ -65,9 +65,8 @@ _ALSO_PURE = re.compile(
         |is_tensor|is_storage|_get_sym_math_fn\..+|(Size|device|dtype|[fi]info|Tensor|\w+Tensor)(\.\w+)?)
     | torch\._C:(_?TensorBase(\.\w+)?|_FunctionBase\.\w+|_has_torch_function\w*|_infer_size|_log_api_usage_once
         |_LegacyVariableBase
-        |_group_tensors_by_device_and_dtype|(DisableTorchFunctionSubclass|_DisableAutocast|ScriptFunction)(\.\w+)?)
+        |_group_tensors_by_device_and_dtype|(DisableTorchFunctionSubclass|_DisableAutocast)(\.\w+)?)
     | torch\.cuda:device(_of)?(\.\w+)?
-    | torch\.jit:ScriptFunction\.__call__
     # The thread's autocast and grad state, and the default dtype and device: they are in a trace's key.
     | torch(\._C)?:_?(is|get|set)_(grad_enabled|inference_mode_enabled|default_dtype|autocast_\w+)
     | torch(\._C)?:(autocast_\w+_nesting|clear_autocast_cache|get_default_device)

@@ -154,6 +154,7 @@ class Recorder(TorchDispatchMode):
                 Op.call(aten.clone.default, (self.name_of(args[0]),), self.define(result), site=self.site())
             )
             return result
+        self._refuse_real_history(operator, (args, kwargs))
         args, kwargs = map_leaves(self.fake, (args, kwargs))
         named_args, named_kwargs = map_leaves(self.name_of, (args, kwargs))
         sources = {storage_of(x): self.name_of(x).name for x in tensors_in((args, kwargs))}
@@ -233,6 +234,14 @@ class Recorder(TorchDispatchMode):
                 alias = aliases[old.name] = Value(self.names.numbered(), old.meta)
                 self.ops.append(Op.call(target, (old,), alias, site=self.site(), views={alias.name: old.name}))
         return aliases
+
+    def _refuse_real_history(self, operator: OpOverload, arguments: Any) -> None:
+        """A call that no function mode sees brings real tensors. Autograd has then passed their fakes by."""
+        if torch.is_grad_enabled() and operator is not aten.detach.default:
+            for tensor in tensors_in(arguments):
+                if tensor.requires_grad and self.fake(tensor) is not tensor:
+                    path = self.fakes.inputs[id(tensor)].path
+                    raise UnsupportedError(f"{path} is used in a call that hides its gradient from tracing.")
 
     def _refuse_reshaped_inputs(self, operator: OpOverload, reshaped: list[torch.Tensor]) -> None:
         for fake in reshaped:
