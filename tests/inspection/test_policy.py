@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunder_amp
-from tests.helpers import assert_same, gradients, unfused
+from tests.helpers import assert_like_eager, assert_same, gradients, may_fall_back, unfused
 from thunder_amp import Policy
 
 fp32, fp16, bf16 = torch.float32, torch.float16, torch.bfloat16
@@ -272,3 +272,23 @@ def test_it_keeps_what_the_mapping_held_at_first():
 def test_mistakes_are_named(policy, error, message):
     with pytest.raises(error, match=message):
         thunder_amp.jit(Net(), policy=policy)
+
+
+def _force(x, low):
+    return torch.autograd.grad(low.square().sum(), low)[0]
+
+
+def _step(x, low):
+    low.backward(torch.ones_like(x, dtype=bf16))
+    return x.grad
+
+
+@may_fall_back
+@pytest.mark.parametrize("fn", [_force, _step, lambda x, low: copy.deepcopy(low.detach())])
+def test_float32_leaves_alone_what_computes_nothing(fn):
+    def scenario(jit):
+        x = torch.arange(3.0, requires_grad=True)
+        with torch.autocast("cpu", bf16):
+            return jit(lambda x: fn(x, (x * x).bfloat16()), policy={"": fp32})(x)
+
+    assert_like_eager(scenario)

@@ -20,6 +20,9 @@ Evaluate = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 _WRITES_OR_ASKS = re.compile(r"__(i(add|sub|mul|truediv|floordiv|div|mod|pow)|setitem|set|get)__|.*[^_]_")
 _QUESTIONS = {"size", "dim", "numel", "stride", "item", "tolist", "is_floating_point", "is_contiguous", "__len__"}
+# They are about the very tensors that they get, so a copy in another dtype will not do.
+_NO_COMPUTATIONS = {"backward", "__deepcopy__"}
+_PACKAGES_WITHOUT_COMPUTATIONS = ("torch.autograd", "torch.distributed")
 
 
 def autocast_devices(tree: Any) -> set[str]:
@@ -31,6 +34,8 @@ def is_overridable(fn: Any, kwargs: dict[str, Any]) -> bool:
     """As with autocast, a call that writes into a tensor or names its own dtype is left alone."""
     name = getattr(getattr(fn, "overloadpacket", fn), "__name__", "")
     if name in CONVERSIONS or name in _QUESTIONS or _WRITES_OR_ASKS.fullmatch(name):
+        return False
+    if name in _NO_COMPUTATIONS or str(getattr(fn, "__module__", "")).startswith(_PACKAGES_WITHOUT_COMPUTATIONS):
         return False
     return kwargs.get("out") is None and not kwargs.get("inplace") and kwargs.get("dtype") is None
 
