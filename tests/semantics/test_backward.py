@@ -377,3 +377,16 @@ def test_a_legacy_constructor_keeps_its_arguments_gradient():
 
     with pytest.warns(thunder_amp.FallbackWarning, match="x is used in a call that hides its gradient"):
         assert_like_eager(scenario)
+
+
+def test_a_hidden_state_that_is_detached_in_place():
+    def scenario(jit):
+        (weight,), hidden, seen = leaves((3, 3)), torch.ones(3), []
+        step = jit(lambda hidden: (hidden.detach_() @ weight).tanh())
+        for _ in range(3):
+            earlier, hidden = hidden, step(hidden)
+            seen += [earlier.requires_grad, gradients(hidden, weight)]
+        return seen
+
+    with pytest.warns(thunder_amp.FallbackWarning, match="requires_grad of a tensor from outside"):
+        assert_like_eager(scenario)

@@ -22,10 +22,15 @@ def _describe(host: Host, fn: Any, tensor: Tensor, *_: Any, **__: Any) -> NoRetu
     raise unguardable("the text of a tensor")
 
 
+def _keep_requires_grad_of_input(host: Host, fake: Tensor, requires_grad: bool) -> None:
+    is_input = any(source.fake is fake for source in host.recorder.fakes.inputs.values())
+    if is_input and fake.requires_grad != requires_grad:
+        raise UnsupportedError("requires_grad of a tensor from outside the function is changed.")
+
+
 def _set_requires_grad(host: Host, fn: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
     fake = host.recorder.fake(tensor)
-    if fake is not tensor and fake.requires_grad != requires_grad:
-        raise UnsupportedError("requires_grad of a tensor from outside the function is changed.")
+    _keep_requires_grad_of_input(host, fake, requires_grad)
     return tensor if fn(fake, requires_grad) is fake else None
 
 
@@ -65,6 +70,10 @@ HANDLERS.update(hooks.HANDLERS)
 HANDLERS.update(dict.fromkeys((Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__), _read_value))
 
 
+def _first_argument(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs["input"]
+
+
 def _all_float32(*values: Any) -> bool:
     return all(x.dtype is torch.float32 for x in values if isinstance(x, Tensor))
 
@@ -80,6 +89,8 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
         if not 0 < args[1] < 1 and args[0].ndim == 0 and not is_written(args[0]):
             return torch.tensor(args[1] >= 1, device=args[0].device)
+    if fn in (Tensor.detach_, torch.detach_):
+        _keep_requires_grad_of_input(host, _first_argument(args, kwargs), False)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.has_any_symbol:
         return numbers.make_tensor(fn, args, kwargs)
     if fn in (Tensor.__getitem__, Tensor.__setitem__) and host.recorder.fakes.symbols:
