@@ -19,6 +19,7 @@ X = torch.arange(1.0, 4.0)
         (lambda x: X[x.long()], torch.eye(2) * 9, IndexError),
         (lambda x: (X[x.long()], x)[1], torch.eye(2) * 9, IndexError),
         (lambda x: F.one_hot(x.long(), 3), torch.eye(2) * 9, RuntimeError),
+        (lambda x: F.one_hot(input=x.long(), num_classes=3), torch.eye(2) * 9, RuntimeError),
         (lambda x: torch.multinomial(x, 1), -torch.eye(2), RuntimeError),
         (lambda x: torch.distributions.Normal(0, x + 1, validate_args=True).entropy(), -torch.eye(2), ValueError),
     ],

@@ -84,11 +84,22 @@ def _projects_strided_input(fn: Any, args: Sequence[Any]) -> bool:
     return is_projection and bool(args) and args[0].ndim > 2 and not args[0].is_contiguous()
 
 
+def _check_classes(classes: Tensor, count: int) -> None:
+    """On fakes `one_hot` is a comparison, which would give a row of zeros where eager raises."""
+    if classes.is_cpu and not is_functorch_wrapper(classes):
+        assert_on_device(((classes >= 0) & (classes < count)).all(), "one_hot: a class is out of range")
+
+
+def _is_decided_draw(host: Host, drawn: Tensor, bound: Any) -> bool:
+    """`torch.rand([]) < p` has just one answer for a `p` outside (0, 1), as in LayerDrop when it is switched off."""
+    is_fresh_draw = id(drawn) in host.uniform and drawn.ndim == 0 and not is_written(drawn)
+    return is_fresh_draw and type(bound) in (int, float) and not 0 < bound < 1
+
+
 def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call `fn` on fakes, knowing that `torch.rand([]) < p` is decided for a `p` outside (0, 1), as in LayerDrop."""
-    if fn in (Tensor.lt, Tensor.__lt__) and id(args[0]) in host.uniform and type(args[1]) in (int, float):
-        if not 0 < args[1] < 1 and args[0].ndim == 0 and not is_written(args[0]):
-            return torch.tensor(args[1] >= 1, device=args[0].device)
+    """Call `fn` on fakes, in another form where its own would lose a symbol, a check or a known answer."""
+    if fn in (Tensor.lt, Tensor.__lt__) and len(args) == 2 and _is_decided_draw(host, *args):
+        return torch.tensor(args[1] >= 1, device=args[0].device)
     if fn in (Tensor.detach_, torch.detach_):
         _keep_requires_grad_of_input(host, _first_argument(args, kwargs), False)
     if fn in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and host.recorder.fakes.has_any_symbol:
@@ -103,9 +114,8 @@ def evaluate(host: Host, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         with host.recorder.fakes.python_kernels():
             return fn(*args, **kwargs)
     result = fn(*args, **kwargs)
-    if fn is torch.nn.functional.one_hot and args and args[0].is_cpu and not is_functorch_wrapper(args[0]):
-        # On fakes it is a comparison, which would give a row of zeros where eager raises.
-        assert_on_device(((args[0] >= 0) & (args[0] < result.shape[-1])).all(), "one_hot: a class is out of range")
+    if fn is torch.nn.functional.one_hot:
+        _check_classes(_first_argument(args, kwargs), result.shape[-1])
     if fn == Tensor.data.__get__:  # type: ignore[attr-defined]
         host.recorder.note_data(result)
     if fn is torch.rand:
