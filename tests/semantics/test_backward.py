@@ -390,3 +390,13 @@ def test_a_hidden_state_that_is_detached_in_place():
 
     with pytest.warns(thunder_amp.FallbackWarning, match="requires_grad of a tensor from outside"):
         assert_like_eager(scenario)
+
+
+def test_a_sparse_result_takes_a_dense_gradient():
+    def scenario(jit):
+        (x,) = leaves((2, 3))
+        jit(lambda x: (x * 2).to_sparse())(x).sum().backward()
+        return x.grad
+
+    with pytest.warns(thunder_amp.FallbackWarning, match="A sparse result needs a gradient"):
+        assert_like_eager(scenario)

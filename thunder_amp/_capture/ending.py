@@ -111,6 +111,8 @@ def refuse_accumulated_gradients(inputs: Iterable[Input]) -> None:
 
 
 def make_cotangents(recorder: Recorder, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    if any(output.layout is not torch.strided for output in outputs):
+        raise UnsupportedError("A sparse result needs a gradient, which may come sparse or dense.")
     with recorder.fakes.scratch():
         cotangents = [torch.empty_like(output) for output in outputs]
         for cotangent in cotangents:
