@@ -144,6 +144,19 @@ def test_checkpoints_redraw_the_same_dropout(reentrant, inside):
     assert_like_eager(scenario)
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_reentrant_checkpoint_refuses_keywords(requires_grad):
+    fn = unfused(lambda x: checkpoint(lambda x, scale=1: x * scale, x, scale=2, use_reentrant=True))
+    with pytest.raises(ValueError, match="Unexpected keyword arguments: scale"):
+        fn(torch.ones(2, requires_grad=requires_grad))
+
+
+def test_a_reentrant_checkpoint_warns_that_its_weights_get_no_gradient():
+    layer = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="None of the inputs have requires_grad"):
+        assert not unfused(lambda x: checkpoint(layer, x, use_reentrant=True))(torch.ones(2)).requires_grad
+
+
 def test_a_checkpoint_saves_less():
     def saved_bytes(fn):
         sizes = []

@@ -93,7 +93,7 @@ class AutogradApi:
         if not value:
             self._recorder.history.sees_none.add(ctx)
 
-    def _checkpoint(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _checkpoint(self, /, function: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._torch_api.inside(self._torch_api.modules, self._machine.callback(function))
         if "context_fn" in kwargs:
             kwargs["context_fn"] = self._machine.callback(kwargs["context_fn"])

@@ -49,18 +49,32 @@ def _joined(recorder: Recorder, results: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(joined.get(index, x) for index, x in enumerate(results))
 
 
+def _check_as_reentrant(
+    recorder: Recorder, args: tuple[Any, ...], use_reentrant: bool | None, options: dict[str, Any]
+) -> None:
+    """The other kind is recorded in its place. A checkpoint of nothing gives this kind's errors and warnings."""
+    fakes = tuple(map(recorder.fake, args))
+    with recorder.fakes.scratch():
+        torch.utils.checkpoint.checkpoint(
+            lambda *_: None, *fakes, use_reentrant=use_reentrant, preserve_rng_state=False, **options
+        )
+
+
 def checkpoint(
     recorder: Recorder, fn: Callable[..., Any], /, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
 ) -> Any:
     """`torch.utils.checkpoint.checkpoint` under a recorder."""
     is_reentrant = use_reentrant is not False
+    preserve = kwargs.pop("preserve_rng_state", True)
+    if is_reentrant:
+        _check_as_reentrant(recorder, args, use_reentrant, kwargs)
     # The reentrant kind runs without grad, so only its results get a history, and only if an argument has one.
     if is_reentrant and not any(x.requires_grad for x in args if isinstance(x, torch.Tensor)):
         with torch.no_grad():
             return fn(*args)
     gpus = list({x.device for x in tensors_in(args) if x.is_cuda})
-    preserve = kwargs.pop("preserve_rng_state", True)
-    first_run: list[Handle | None] = []
+    has_run = False
+    first_state: Handle | None = None  # of the random generators, if the second run must start from it
 
     def record_state(target: Callable[..., Any], *state: Handle, keep: bool) -> Handle:
         output = Handle(recorder.names.numbered("random_state"))
@@ -68,15 +82,16 @@ def checkpoint(
         return output
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not first_run:
+        nonlocal has_run, first_state
+        if not has_run:
             state, start = record_state(get_random_state, keep=False), len(recorder.ops)
             result = fn(*args, **kwargs)
             may_draw = any(op.keep or is_random(op.target) for op in flat(recorder.ops[start:]))
-            first_run.append(state if preserve and may_draw else None)
+            has_run, first_state = True, state if preserve and may_draw else None
             return result
-        if first_run[0] is None:
+        if first_state is None:
             return fn(*args, **kwargs)
-        current = record_state(swap_random_state, first_run[0], keep=True)
+        current = record_state(swap_random_state, first_state, keep=True)
         try:
             return fn(*args, **kwargs)
         finally:
