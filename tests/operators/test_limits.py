@@ -36,6 +36,12 @@ def test_named_dimensions():
         unfused(lambda x: x.prod("rows"), fullgraph=True)(torch.ones(2, 3, names=("rows", "columns")))
 
 
+@pytest.mark.parametrize("make", [torch.FloatTensor, torch.LongTensor, torch.Size])
+def test_a_constructor_that_reads_values_in_c(make):
+    with pytest.raises(UnsupportedError, match="test_limits.py.*values of a tensor.*torch.compile"):
+        unfused(lambda x: make([x[0]]), fullgraph=True)(torch.tensor([2, 3]))
+
+
 def test_packed_sequences():
     gru, x = torch.nn.GRU(3, 4), torch.ones(5, 2, 3)
     with pytest.raises(UnsupportedError, match="test_limits.py.*Packing sequences.*torch.compile"):

@@ -151,6 +151,9 @@ class _Session:
         self._risks.note(ops, self.site(), self.machine.frames.stack)
         self.machine.budget.call()
 
+    def note_failure(self, error: BaseException) -> None:
+        self.machine.note_failure(error)
+
     def require_no_offset(self, source: Input) -> None:
         with no_function_modes():
             is_at_start = source.real.storage_offset() == 0

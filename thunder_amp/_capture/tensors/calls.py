@@ -84,7 +84,11 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (handler := special.HANDLERS.get(fn)) is not None:
-            return handler(self.host, fn, *args, **kwargs)
+            try:
+                return handler(self.host, fn, *args, **kwargs)
+            except UnsupportedError as error:
+                self.host.note_failure(error)  # C code such as `torch.Size` swallows it, or raises another
+                raise
         for kind in types:
             if not issubclass(kind, torch.Tensor):
                 raise UnsupportedError(f"{call_name(fn)} gets a {kind.__name__}, which has torch functions of its own.")

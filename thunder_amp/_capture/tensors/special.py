@@ -12,6 +12,7 @@ from thunder_amp._capture.tensors.writes import is_written
 from thunder_amp._errors import UnsupportedError, refusal, unguardable, value_needed
 from thunder_amp._patches.versions import LINEAR_KEEPS_SYMBOLS
 from thunder_amp._torch.autograd import is_functorch_wrapper
+from thunder_amp._torch.dispatch import DispatchKey, is_key_excluded
 from thunder_amp._torch.tensors import assert_on_device
 from thunder_amp._torch.tracing import enter_autocast, exit_autocast, pack_padded_sequence, python_stft
 
@@ -35,6 +36,8 @@ def _set_requires_grad(host: Host, fn: Any, tensor: Tensor, requires_grad: bool 
 
 
 def _read_value(host: Host, fn: Any, tensor: Tensor) -> Any:
+    if is_key_excluded(DispatchKey.Python):  # inside a legacy constructor, torch would read the fake's own memory
+        raise value_needed()
     try:
         return fn(host.recorder.fake(tensor))
     except GuardOnDataDependentSymNode:
