@@ -144,3 +144,17 @@ def test_printing_sees_a_value_that_is_overwritten_later(capsys):
         return state, capsys.readouterr().out
 
     assert_like_eager(scenario)
+
+
+def test_a_custom_op_runs_for_its_effect_whatever_its_name():
+    calls = []
+
+    @torch.library.custom_op("thunder_amp_tests::log_attention", mutates_args=())
+    def log_attention(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.sum().item())
+        return x.clone()
+
+    log_attention.register_fake(lambda x: torch.empty_like(x))
+    fn = unfused(lambda x: (log_attention(x), x + 1)[1])
+    fn(torch.ones(2)), fn(torch.zeros(2))
+    assert calls == [2, 0]

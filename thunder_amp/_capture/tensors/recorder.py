@@ -50,6 +50,14 @@ def _is_cast(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], 
     return same_layout and result.device == args[0].device and result.dtype != args[0].dtype
 
 
+def _has_effect(operator: OpOverload) -> bool:
+    """Whether it must run even if nothing uses its results."""
+    if operator.namespace not in ("aten", "prims"):
+        return True
+    # Attention is random only with dropout, and then its result is used.
+    return is_random(operator) and "attention" not in operator.__name__
+
+
 def _layout(fake: torch.Tensor) -> list[Any]:
     return [*fake.shape, *(fake.stride() if fake.layout is torch.strided else ())]
 
@@ -145,19 +153,21 @@ class Recorder(TorchDispatchMode):
                 return operator(*args, **(kwargs or {}))
             return self._record(operator, args, kwargs or {})
 
+    def _record_constant(self, real: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor([...])` has made it. The trace keeps it, and each call gets a clone."""
+        fake: torch.Tensor = aten.lift_fresh.default(real)
+        with plain_tensors():  # its memory may be an array's, which can change
+            kept = real.clone()
+        self.ops.append(Op.call(aten.clone.default, (self.name_of(kept),), self.define(fake), site=self.site()))
+        return fake
+
     def _record(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if operator is aten.lift_fresh.default and not self.fakes.owns(args[0]):  # torch.tensor([...])
-            result = operator(args[0])
-            with plain_tensors():  # its memory may be an array's, which can change
-                args = (args[0].clone(),)
-            self.ops.append(
-                Op.call(aten.clone.default, (self.name_of(args[0]),), self.define(result), site=self.site())
-            )
-            return result
+        if operator is aten.lift_fresh.default and not self.fakes.owns(args[0]):
+            return self._record_constant(args[0])
         self._refuse_real_history(operator, (args, kwargs))
         args, kwargs = map_leaves(self.fake, (args, kwargs))
         named_args, named_kwargs = map_leaves(self.name_of, (args, kwargs))
-        sources = {storage_of(x): self.name_of(x).name for x in tensors_in((args, kwargs))}
+        names_by_storage = {storage_of(x): self.name_of(x).name for x in tensors_in((args, kwargs))}
         written = written_by(operator, args, kwargs)
         mutates = tuple(self.name_of(x).name for x in written)
         before = [_layout(x) for x in written]
@@ -179,18 +189,16 @@ class Recorder(TorchDispatchMode):
         self._refuse_reshaped_inputs(operator, reshaped)
         if operator.overloadpacket in _AS_VIEW:
             target, mutates, written = out_of_place(operator), (), []
-        aliases = self._aliases_for_write(written, [x for x in tensors_in(result) if any(x is y for y in reshaped)])
+        resized = [x for x in tensors_in(result) if any(x is y for y in reshaped)]
+        aliases = self._aliases_for_write(written, resized)
         if kwargs.get("device") == _CURRENT_GPU and isinstance(result, torch.Tensor):
             named_kwargs["device"] = result.device  # the function may have chosen it, with `torch.cuda.device`
         output = map_leaves(self.define, result)
-        has_effect = is_random(operator) or operator.namespace not in ("aten", "prims")
-        if has_effect and "attention" in operator.__name__:  # random only with dropout, and then its result is used
-            has_effect = False
-        keep = has_effect or (result is None and not mutates)
+        keep = _has_effect(operator) or (result is None and not mutates)
         views = {
-            named.name: sources[storage_of(x)]
+            named.name: names_by_storage[storage_of(x)]
             for x, named in zip(leaves(result), leaves(output), strict=True)
-            if isinstance(x, torch.Tensor) and storage_of(x) in sources
+            if isinstance(x, torch.Tensor) and storage_of(x) in names_by_storage
         }
         if _is_cast(operator, args, kwargs, result):
             op = Op.cast(named_args[0], output, site=self.site())
