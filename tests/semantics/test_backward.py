@@ -383,6 +383,15 @@ def test_a_torchscript_function_gives_its_arguments_their_gradients(fn):
     assert_like_eager(scenario, tolerance=ROUNDED)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_one_torchscript_function_in_place_of_another():
+    def scenario(jit):
+        call = jit(lambda fn, x: fn(x, -x))
+        return [call(torch.jit.script(fn), torch.ones(2, 2)) for fn in (_scale_and_bend, _bend_if_positive)]
+
+    assert_like_eager(scenario)
+
+
 def test_a_legacy_constructor_keeps_its_arguments_gradient():
     def scenario(jit):
         (x,) = leaves((2, 3))

@@ -59,6 +59,7 @@ class Assembly:
         self.calls, self.guards, self.machine = session.calls, session.guards, session.machine
         self.outputs = ending.TraceOutputs(self.recorder, self._variable_of)
         self._backward = BackwardRecorder(self.recorder, self.calls)
+        # The Python objects that the backward takes, each with what gives the epilogue's code for it.
         self._late: list[tuple[Handle, Callable[[], str]]] = []
         self._late_builder = Rebuilder(self.guards, self.machine.created, self.outputs.detached_code, "held")
 
@@ -121,6 +122,7 @@ class Assembly:
         self.recorder.emit(_invoke, arguments, None, name="python_effect", keep=True)
 
     def finish(self, result: Any, autograd: bool, given: set[int]) -> Capture:
+        """`result` is what the function returned, and `given` holds the ids of its arguments."""
         recorder, outputs = self.recorder, self.outputs
         builder = Rebuilder(self.guards, self.machine.created, outputs.code, "made")
         for effect in (*self.machine.effects.log, *self.session.builtins.net_context_changes()):

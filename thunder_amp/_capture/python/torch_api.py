@@ -117,7 +117,7 @@ class TorchApi:
             return lookaside
         self.settings.notice(fn)
         if type(fn) is torch.jit.ScriptFunction:
-            return functools.partial(self._as_one_torch_call, fn)
+            return functools.partial(self._scripted, fn)
         if type(fn) is types.FunctionType and is_disabled(fn):
             if fn is torch.Tensor.resize_:  # the weight cache has wrapped it, for the sake of real tensors
                 return self._machine.callback(inspect.unwrap(fn))
@@ -142,14 +142,14 @@ class TorchApi:
 
     def _higher_order(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         """`torch.cond`, `associative_scan` and their like stay one call, which runs its callbacks each time."""
+        self._guards.escape((args, kwargs), pin=True)
         for callback in filter(callable, leaves((args, kwargs))):
             if _captures_variables(callback):
-                self._guards.escape((args, kwargs), pin=True)  # a call with another callback may be traced
                 raise UnsupportedError(f"{fn.__name__} gets a function that captures variables. Pass them as operands.")
-        return self._as_one_torch_call(fn, *args, **kwargs)
+        return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
 
-    def _as_one_torch_call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Show our function mode a call that torch would not show it."""
+    def _scripted(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Torch shows a function mode no call of a TorchScript function, which would then get the real tensors."""
         self._guards.escape((fn, args, kwargs), pin=True)
         return torch.overrides.handle_torch_function(fn, (), *args, **kwargs)
 

@@ -59,7 +59,7 @@ class Input:
     value: Value
     path: str
     edge: torch.autograd.graph.GradientEdge | None  # where its gradient arrives, whatever is written into it later
-    first_grad_fn: Any
+    first_grad_fn: Any  # the fake's, before the function ran
 
     @property
     def has_new_history(self) -> bool:
@@ -79,8 +79,8 @@ class Fakes:
         self.shape_env = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True, static_shapes=True)
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
-        self.symbols: dict[Hashable, Any] = {}
-        self.floats: list[Number] = []  # the symbols for those, which torch's reasoning about shapes never sees
+        self.symbols: dict[Hashable, Any] = {}  # for sizes and ints; those with one key share a symbol
+        self.floats: list[Number] = []  # the symbols for floats, which torch's reasoning about shapes never sees
         self.sizes: dict[str, tuple[tuple[int, ...], tuple[bool, ...]]] = {}
         self._names, self._history, self._symbolic = names, history, symbolic
 

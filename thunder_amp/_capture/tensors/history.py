@@ -77,7 +77,7 @@ class History:
         self.uses: dict[Op, SeenOp] = {}
         self.names: dict[Edge, Value] = {}  # also of tensors that have since been written into
         self.sees_none: set[Any] = set()  # the nodes of custom Functions that asked for None in place of zeros
-        self._resolved: set[str] = set()
+        self._resolved: set[str] = set()  # the copies that resolve a lazy conjugation or negation
         self.hooks: list[TensorHook] = []
         self.sealed: list[Sealed] = []
         self.module_hooks: dict[Any, ModuleHooks] = {}  # by node

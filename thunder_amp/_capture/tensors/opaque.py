@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -28,7 +28,12 @@ _READ_FLAGS = {
     *("index_put", "scatter_add", "scatter_reduce", "index_add"),
 }
 
-Tape = tuple[list[torch.Tensor], list[torch.Tensor]]  # inputs and outputs, joined by a live autograd graph
+
+class Tape(NamedTuple):
+    """The tensors of one call, joined by a live autograd graph."""
+
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
 
 
 def always(fn: Callable[..., Any]) -> bool:
@@ -78,11 +83,11 @@ class OpaqueCall:
         outputs = [x for x in pytree.tree_leaves(result) if x is not None]
         if [(tuple(x.shape), x.dtype) for x in outputs] != [(meta.shape, meta.dtype) for meta in self.results]:
             raise UnsupportedError(f"{self.site}: the shape of {self.site.call}'s result depends on tensor values.")
-        return (inputs, outputs), [x.detach() for x in outputs]
+        return Tape(inputs, outputs), [x.detach() for x in outputs]
 
     def backward(self, tape: Tape, *cotangents: torch.Tensor | None) -> Sequence[torch.Tensor]:
-        inputs = [x for x, flag in zip(tape[0], self.needs_grad, strict=True) if flag]
-        pairs = [(y, g) for y, g in zip(tape[1], cotangents, strict=True) if g is not None and y.requires_grad]
+        inputs = [x for x, flag in zip(tape.inputs, self.needs_grad, strict=True) if flag]
+        pairs = [(y, g) for y, g in zip(tape.outputs, cotangents, strict=True) if g is not None and y.requires_grad]
         outputs, cotangents = [y for y, _ in pairs], tuple(g for _, g in pairs)
         grads = torch.autograd.grad(outputs, inputs, cotangents, retain_graph=True, materialize_grads=True)  # type: ignore[arg-type]
         return [g.contiguous() for g in grads]
