@@ -96,6 +96,12 @@ def test_an_optimizer_of_other_weights_is_left_alone_until_it_gets_a_cached_one(
     assert optimizers[0].step(print) is not print
 
 
+def test_an_optimizer_may_hold_the_weights_of_a_module_that_is_still_lazy(weight):
+    weight.grad = torch.ones(4)
+    torch.optim.SGD([*nn.LazyLinear(2).parameters(), weight], 1.0).step()
+    assert not weight.any() and cache_info().entries == 0
+
+
 def keep_writing(tensor, busy):
     while busy.locked():
         tensor.mul_(1.0)

@@ -51,6 +51,18 @@ def test_a_mapped_weight_is_cached_and_never_stale(tmp_path):
     assert_same(torch.load(tmp_path / "layer.pt")["weight"], before)
 
 
+def test_other_tensors_in_the_process_are_not_asked(tmp_path):
+    class Touchy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise TypeError("not for this class")
+
+    bystanders = nn.LazyLinear(2), torch.ones(2).as_subclass(Touchy)
+    layer = loaded(tmp_path)
+    assert casts_when_warm(layer, unfused(layer)) == 0
+    del bystanders
+
+
 def test_an_earlier_state_dict_stays_an_alias(tmp_path):
     layer = loaded(tmp_path)
     compiled, state = unfused(layer), layer.state_dict()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from thunder_amp._buffers import discard_pages
+from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.mapped import CAN_SWAP_MEMORY, owners_of, swap_memory
 from thunder_amp._torch.storage import address_of, holders_of
 
@@ -29,7 +30,9 @@ def move_out_of_files(weights: Sequence[Tensor]) -> None:
     mapped = {id(x.untyped_storage()): x for x in weights if any(address_of(x) in m.addresses for m in mappings)}
     if not mapped:
         return
-    for weight in _without_hidden_aliases(mapped):
+    with no_function_modes():  # it looks at every tensor in the process, and none of their classes expects that
+        movable = _without_hidden_aliases(mapped)
+    for weight in movable:
         storage, address = weight.untyped_storage(), address_of(weight)
         with ordinary_tensors():
             moved = storage.clone()

@@ -70,5 +70,5 @@ def plain_storage(weight: Tensor) -> UntypedStorage | None:
         return None
     try:
         return weight.untyped_storage()
-    except RuntimeError:  # sparse, or wrapped by torch.func
+    except (RuntimeError, ValueError):  # sparse, wrapped by torch.func, or a lazy module's
         return None
