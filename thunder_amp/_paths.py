@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 _BASE_CLASS = torch.nn.Module.__init__.__code__.co_filename
 _DEPTH, _WIDTH = 3, 256  # how far to look for a function's modules
+_DATA = frozenset({int, float, str, torch.Tensor})  # what a data set is full of
 
 
 def is_method(code: CodeType) -> bool:
@@ -44,13 +45,10 @@ class ModulePaths:
         paths, owner = cls(), getattr(fn, "__self__", fn)
         if isinstance(owner, torch.nn.Module):
             paths.add(owner, "")
-        level = [*named_arguments(fn, args, kwargs or {}), *([] if paths.roots else _members("self", fn))]
-        for _ in range(_DEPTH):
-            for name, value in level:
-                if isinstance(value, torch.nn.Module) and value not in paths:
-                    paths.add(value, name)
-            inner = (_members(name, value) for name, value in level if not isinstance(value, torch.nn.Module))
-            level = [member for members in inner for member in itertools.islice(members, _WIDTH)]
+        variables = [*named_arguments(fn, args, kwargs or {}), *([] if paths.roots else _members("self", fn))]
+        for name, module in _modules_among(variables, _DEPTH):
+            if module not in paths:
+                paths.add(module, name)
         return paths
 
     @property
@@ -91,6 +89,19 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(inner)
 
 
+def _modules_among(named: Iterable[tuple[str, Any]], depth: int) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those among these values, and then those among their members. Every call that runs eagerly pays for this."""
+    members: list[tuple[str, Any]] = []
+    for name, value in named:
+        with contextlib.suppress(ReferenceError):  # a weak proxy of something that is gone
+            if isinstance(value, torch.nn.Module):
+                yield name, value
+            elif depth > 1:
+                members += itertools.islice(_members(name, value), _WIDTH)
+    if members:
+        yield from _modules_among(members, depth - 1)
+
+
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, FunctionType):
         value = inspect.unwrap(value)
@@ -105,6 +116,9 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, value.func), *named_arguments(value.func, value.args, value.keywords))
     elif isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"{name}[{key!r}]", item) for key, item in items)
+        for key, item in itertools.islice(items, _WIDTH):
+            # An optimizer's state has the weights as its keys, and to name an item would print one.
+            if not isinstance(key, torch.Tensor) and type(item) not in _DATA:
+                yield f"{name}[{key!r}]", item
     elif not isinstance(value, type | ModuleType | torch.Tensor):
         yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 import warnings
+import weakref
 
 import pytest
 import thunder
@@ -397,3 +398,26 @@ def test_the_stance_of_torch_compiler_is_honoured():
     with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="dtype of x"):
         compiled(x.double())
     assert compiled(x.double())[1]
+
+
+def test_looking_for_a_functions_modules_prints_no_weight(monkeypatch):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @unfused
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    step(torch.ones(4))
+    monkeypatch.setattr(nn.Parameter, "__repr__", lambda _: pytest.fail("a weight was printed"))
+    step(torch.ones(4))
+    assert compiled_products(step) == {"model"}
+
+
+def test_looking_for_a_functions_modules_passes_over_a_dead_proxy():
+    def scenario(jit):
+        parts = [weakref.proxy(set()), nn.Linear(4, 1)]
+        return jit(lambda x: parts[1](x) if x.sum() > 0 else x)(torch.ones(4))
+
+    assert_like_eager(scenario)
