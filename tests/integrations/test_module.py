@@ -145,6 +145,14 @@ def test_a_copy_is_compiled_and_has_its_own_weights(build, duplicate):
     assert_like_eager(scenario)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])
+def test_a_copy_with_a_policy_whose_state_leads_back_to_it(duplicate):
+    model = unfused(Net(), policy={"down": "fp32"})
+    model.callbacks = [model.twice]
+    other = duplicate(model)
+    assert other.callbacks[0].__self__ is other and run(other).dtype is torch.float32
+
+
 def test_torchs_ema():
     def scenario(jit):
         model = jit(Net())
@@ -298,6 +306,34 @@ def test_jit_decorates_a_method():
         one, other = Decorated(), Decorated()
         other.gain = 3.0
         return [step(model) for model in (one, other, one)]
+
+    assert_like_eager(scenario)
+
+
+def test_jit_decorates_a_static_method():
+    class Tools:
+        @unfused
+        @staticmethod
+        def double(x):
+            return x * 2
+
+    assert Tools().double(torch.ones(())) == Tools.double(torch.ones(())) == 2
+    assert thunder.compile_stats(Tools.double).calls == 2
+
+
+def test_a_modules_class_is_refused():
+    with pytest.raises(TypeError, match=r"not its class. Write jit\(Net"):
+        unfused(Net)
+
+
+def test_a_graph_module_may_be_edited_and_recompiled():
+    def scenario(jit):
+        model = jit(torch.fx.symbolic_trace(Net()))
+        before = step(model)
+        (relu,) = model.graph.find_nodes(op="call_method", target="relu")
+        relu.op, relu.target = "call_function", torch.tanh
+        model.recompile()
+        return before, step(model)
 
     assert_like_eager(scenario)
 

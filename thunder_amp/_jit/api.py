@@ -8,7 +8,7 @@ import torch
 
 from thunder_amp._jit.compiler import Compiler
 from thunder_amp._jit.function import compile_function
-from thunder_amp._jit.module import compile_module
+from thunder_amp._jit.module import compile_module, require_policy_to_fit
 from thunder_amp._jit.options import Options, checked
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
@@ -37,7 +37,13 @@ def jit(fn: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     if fn is _NOT_GIVEN:
         return functools.partial(jit, **checked(options))
     if isinstance(fn, torch.nn.Module):
-        return compile_module(fn, options)
+        twin = compile_module(fn, options)
+        require_policy_to_fit(twin)
+        return twin
+    if isinstance(fn, type) and issubclass(fn, torch.nn.Module):
+        raise TypeError(f"jit() takes a module, not its class. Write jit({fn.__name__}(...)), or decorate its forward.")
+    if isinstance(fn, staticmethod):
+        return staticmethod(jit(fn.__func__, **options))
     if not callable(fn):
         raise TypeError(f"jit() takes a function or a module, not {type(fn).__name__}")
     compiler = Compiler(Options.parse(fn, options), getattr(fn, "__name__", type(fn).__name__))

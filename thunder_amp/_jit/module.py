@@ -152,6 +152,13 @@ def compile_module(module: torch.nn.Module, given: Mapping[str, Any]) -> torch.n
     return make_twin(_Copyable, module, ModuleForward(module, given))
 
 
+def require_policy_to_fit(twin: Any) -> None:
+    """Not a part of `compile_module`, which copies and pickles may call before their module has got its state."""
+    forward = forward_of(twin)
+    if forward.whole is not None and "policy" in forward.given:
+        require_matches(forward.given["policy"], ModulePaths.reached_by(forward.module).classes)
+
+
 def compile_in_place(root: torch.nn.Module, paths: Sequence[str], given: Mapping[str, Any]) -> list[torch.nn.Module]:
     """Replace these submodules by their twins. A policy's paths may start at `root` or at one of them."""
     given = checked(given)  # as a twin holds them, to see whether it has these already

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import thunder
-import torch
 from thunder.common import CompileData
 from thunder.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS
 from thunder.core.transform_common import Transform
@@ -16,8 +15,7 @@ from thunder.core.transform_common import Transform
 from thunder_amp._cache import Lifetime
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._fusion import Backend, choose, thunder_executor
-from thunder_amp._paths import ModulePaths
-from thunder_amp._policy import Policy, require_matches
+from thunder_amp._policy import Policy
 from thunder_amp._transforms import AutocastTransform
 
 # Thunder's switches for passes that do not run here. They are accepted, so that a call of thunder.jit keeps working.
@@ -58,9 +56,6 @@ class Options:
     @classmethod
     def parse(cls, fn: Any, given: Mapping[str, Any]) -> "Options":
         given = checked(given)
-        policy = given.get("policy")
-        if policy is not None and isinstance(fn, torch.nn.Module):
-            require_matches(policy, ModulePaths.reached_by(fn).classes)
         backends = choose(given.get("executors"))
         data = CompileData(
             fn=fn,
@@ -80,7 +75,7 @@ class Options:
             backends=backends,
             transforms=data.transforms,
             weight_cache=given.get("weight_cache", "auto"),
-            policy=policy,
+            policy=given.get("policy"),
             max_compilations=given.get("max_compilations", 8),
             fullgraph=bool(given.get("fullgraph")) or data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR,
             dynamic=_dynamic(given),

@@ -147,6 +147,8 @@ def _derive(base: type, kind: Any) -> type:
     }
     if isinstance(getattr(kind, "generate", None), types.FunctionType):
         namespace["generate"] = _generate(kind.generate)
+    if issubclass(kind, torch.fx.GraphModule):  # it writes its new forward into the class that it is called on
+        namespace["recompile"] = property(attrgetter("_twin_original.recompile"))
     return type(kind)(kind.__name__, (base, kind), namespace)
 
 
