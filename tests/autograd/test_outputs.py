@@ -215,3 +215,25 @@ def test_a_returned_view_that_the_function_uses_gets_its_whole_gradient():
         return torch.autograd.grad(loss + view.sum(), [hidden, view])
 
     assert_like_eager(scenario)
+
+
+def test_a_sparse_gradient_stays_sparse():
+    def scenario(jit):
+        table = torch.randn(5, 4, requires_grad=True)
+        nn.functional.embedding(torch.tensor([0, 2]), jit(lambda x: x * 2)(table), sparse=True).sum().backward()
+        return table.grad.layout, table.grad.to_dense()
+
+    assert_like_eager(scenario)
+
+
+def test_a_sparse_gradient_beside_a_dense_one():
+    def scenario(jit):
+        x = torch.randn(5, 4, requires_grad=True)
+        outputs = jit(lambda x: (x * 2, x * 3))(x)
+        found = []
+        for table, other in (outputs, outputs[::-1]):
+            loss = nn.functional.embedding(torch.tensor([0, 2]), table, sparse=True).sum() + other.sum()
+            found += torch.autograd.grad(loss, x, retain_graph=True)
+        return found
+
+    assert_like_eager(scenario)

@@ -55,7 +55,8 @@ class CompiledRun:
         node: Node = ctx.node
         self._reached.add(node.piece.node_of)
         if cotangent is not None:
-            self._send(node.cotangent, node.lay_out(cotangent))
+            # A sparse one gets a replay only if it is the run's first.
+            self._send(node.cotangent, node.lay_out(cotangent.to_dense() if cotangent.is_sparse else cotangent))
         tensors, objects = _take_saved(ctx)
         if self._reached.isdisjoint(node.piece.outputs) or not (node.piece.ops or node.piece.targets):
             return ()
@@ -182,7 +183,8 @@ def run_node(ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
     if current is None:
         for lookup, weights in call.weights:
             lookup.before_backward(weights)
-        needs_replay = torch.is_grad_enabled() or (cotangent is not None and is_batched_or_dual(cotangent))
+        is_unreadable = cotangent is not None and (cotangent.is_sparse or is_batched_or_dual(cotangent))
+        needs_replay = is_unreadable or torch.is_grad_enabled()
         if needs_replay or (call.meetings is not None and call.meetings.current()) or _is_outdated(call):
             current = ReplayRun(call)
         elif call.graph.is_one_piece and cotangent is not None:
