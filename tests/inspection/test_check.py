@@ -10,9 +10,10 @@ import pytest
 import thunder
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import assert_same, unfused
+from tests.helpers import assert_same, may_fall_back, unfused
 from thunder_amp import check, find_overflow
 
 aten = torch.ops.aten
@@ -209,3 +210,34 @@ def test_without_gradients(mode):
     with mode():
         verdict = check(compiled, torch.randn(5, 8))
     assert verdict.ok and [c.kind for c in verdict.comparisons] == ["output"]
+
+
+def test_autocast_reaches_inside_a_composite_op_under_inference_mode():
+    with torch.inference_mode():
+        verdict = check(unfused(lambda x: torch.einsum("ab,cb->ac", x, x)), torch.randn(5, 8))
+    assert verdict.ok and verdict.comparisons[0].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("report", [check, find_overflow])
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_statistics_stay_as_they_were_under_inference_mode(report, kind):
+    norm = kind(3, track_running_stats=True)
+    before = copy.deepcopy(norm.state_dict())
+    with torch.inference_mode():
+        assert report(unfused(norm), torch.randn(2, 3, 4)).ok
+    assert_same(norm.state_dict(), before)
+
+
+@pytest.mark.parametrize("report", [check, find_overflow])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(report):
+    project = nn.Linear(16, 16).requires_grad_(False)
+    attend = unfused(lambda x: flex_attention(project(x), project(x), project(x)))
+    assert report(attend, torch.randn(1, 2, 8, 16)).ok
+
+
+@may_fall_back
+def test_an_array_among_the_results_is_compared():
+    net = model()
+    spoilt = unfused(lambda x: net(x).float().detach().numpy(), transforms=[Plant(aten.addmm.default, torch.neg)])
+    assert not check(spoilt, torch.randn(5, 8)).ok

@@ -1,5 +1,6 @@
 """Eager execution that follows a Policy and knows, for each op of the forward and the backward, where it came from."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from thunder_amp._ir import Site, tensors_in
 from thunder_amp._paths import ModulePaths
 from thunder_amp._policy import Override, Policy, resolve
 from thunder_amp._torch.autograd import next_node_number, number_of, running_node
+from thunder_amp._torch.dispatch import through_autograd
 from thunder_amp._torch.frames import outward
 
 _FLOAT32 = Override(torch.float32, "", True)
@@ -82,4 +84,6 @@ class Eager(TorchFunctionMode):
             override, devices = _FLOAT32, {x.device.type for x in tensors_in((args, kwargs))}
         elif devices := autocast_devices((args, kwargs)):
             override = resolve(self.policy, fn, modules, self.paths)
-        return call_overridden(fn, args, kwargs, override, devices)
+        # A composite op that a dispatch mode gets whole hides its writes, and its parts run without autocast.
+        with through_autograd() if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            return call_overridden(fn, args, kwargs, override, devices)

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from thunder_amp._capture import written_by
+from thunder_amp._inspect.observer import Observer
 from thunder_amp._ir import tensors_in
-from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
+from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.storage import storage_of
 from thunder_amp._unobserved import plain_tensors
 
 _LARGEST_CONTAINER = 10_000  # a longer one is a data set, not state
 
 
-class OutsideTensors(TorchDispatchMode):
+class OutsideTensors(Observer):
     """Learns from an eager run which tensors existed before it, and keeps a copy of each that it writes into."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class OutsideTensors(TorchDispatchMode):
             # lift_fresh is how torch.tensor([...]) first shows up.
             given = [] if operator is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
             self.tensors.update({id(x): x for x in given if self.existed(x)})
-            for x in filter(self.existed, written_by(operator, args, kwargs)):
+            for x in filter(self.existed, self.written_by(operator, args, kwargs)):
                 key = storage_of(x), x.storage_offset(), x.shape, x.stride()
                 if key not in self.originals:
                     self.originals[key] = x, x.clone()

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from thunder_amp._inspect.observer import Observer
 from thunder_amp._inspect.watch import LOW
 from thunder_amp._ir import tensors_in
-from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes
+from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.storage import storage_of
 
 
-class Rounding(TorchDispatchMode):
+class Rounding(Observer):
     """`size` is that of one rounding in the lowest 16-bit dtype that any op returns."""
 
     size = 0.0
@@ -23,7 +24,7 @@ class Rounding(TorchDispatchMode):
         return result
 
 
-class Jitter(TorchDispatchMode):
+class Jitter(Observer):
     """Moves some elements of each new 16-bit tensor to a neighbouring number."""
 
     def __init__(self, seed: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -45,6 +46,9 @@ def flatten(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
         members = [(f"{name}[{index}]", item) for index, item in enumerate(value)]
     elif isinstance(value, Tensor | int | float | str | torch.dtype | None):
         yield name, value
+        return
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        yield name, torch.from_numpy(np.array(value))
         return
     elif depth and not isinstance(value, torch.nn.Module | type | ModuleType | FunctionType):
         members = [(f"{name}.{key}", item) for key, item in _attributes(value).items()]

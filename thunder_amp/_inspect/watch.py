@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from thunder_amp._capture import written_by
 from thunder_amp._inspect.eager import Eager
+from thunder_amp._inspect.observer import Observer
 from thunder_amp._inspect.preserve import OutsideTensors
 from thunder_amp._ir import Site, leaves, substitute, tensors_in
-from thunder_amp._torch.dispatch import TorchDispatchMode, no_function_modes, suspended_dispatch_modes
+from thunder_amp._torch.dispatch import no_function_modes, suspended_dispatch_modes
 from thunder_amp._torch.overloads import is_random
 
 Tensor = torch.Tensor
@@ -79,7 +79,7 @@ def _largest(tensors: Iterable[Tensor]) -> float | None:
     return max((x.abs().nan_to_num(0.0, 0.0).max().item() for x in tensors), default=None)
 
 
-class OverflowWatch(TorchDispatchMode):
+class OverflowWatch(Observer):
     def __init__(self, eager: Eager, outside: OutsideTensors, findings: Findings) -> None:
         super().__init__()
         self._eager, self._outside, self._findings = eager, outside, findings
@@ -92,11 +92,11 @@ class OverflowWatch(TorchDispatchMode):
         with no_function_modes():
             with suspended_dispatch_modes():
                 self._look_at_inputs(operator, args, kwargs)
-                written = _floats(written_by(operator, args, kwargs))
+                written = _floats(self.written_by(operator, args, kwargs))
                 # What an in-place op overwrites is gone afterwards.
                 given = substitute(lambda x: x.clone() if any(x is y for y in written) else x, (args, kwargs))
             result = operator(*args, **kwargs)
-            if not operator.is_view and "empty" not in operator.__name__:
+            if not getattr(operator, "is_view", False) and "empty" not in operator.__name__:
                 with suspended_dispatch_modes():
                     self._look_at_results(operator, given, _floats(result) or written)
         return result

@@ -1,6 +1,8 @@
 """The dispatcher: its keys, its modes, and ways past them."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -36,6 +38,7 @@ __all__ = [
     "operator_registry",
     "python_dispatcher",
     "suspended_dispatch_modes",
+    "through_autograd",
     "with_tracking",
 ]
 
@@ -54,6 +57,14 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+@contextlib.contextmanager
+def through_autograd() -> Iterator[None]:
+    """Ops pass autograd's layer of the dispatcher, which takes composite ones apart, even under inference mode."""
+    key = DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch._C._IncludeDispatchKeyGuard(key):
+        yield
 
 
 class BareDispatchMode(TorchDispatchMode):
