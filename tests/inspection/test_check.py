@@ -10,10 +10,11 @@ import pytest
 import thunder
 import torch
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import assert_same, may_fall_back, unfused
+from tests.helpers import assert_like_eager, assert_same, eager, gradients, may_fall_back, unfused
 from thunder_amp import check, find_overflow
 
 aten = torch.ops.aten
@@ -241,3 +242,39 @@ def test_an_array_among_the_results_is_compared():
     net = model()
     spoilt = unfused(lambda x: net(x).float().detach().numpy(), transforms=[Plant(aten.addmm.default, torch.neg)])
     assert not check(spoilt, torch.randn(5, 8)).ok
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.norm, self.state = nn.Linear(8, 8), nn.BatchNorm1d(8), torch.zeros(8)
+
+    def forward(self, x):
+        self.state = self.norm(self.cell(x + self.state)).tanh()
+        return self.state
+
+
+@pytest.mark.parametrize("report", [check, find_overflow])
+def test_the_callers_backward_may_come_after_a_report(report):
+    def scenario(jit):
+        net, gain, x = Recurrent(), torch.ones(8, requires_grad=True), torch.randn(5, 8)
+        y = net(x * gain * gain)
+        assert jit is eager or report(jit(net), x).ok
+        return gradients(y, gain, *net.parameters())
+
+    assert_like_eager(scenario)
+
+
+class Rebinding(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data * 0.5
+        return super().forward(x)
+
+
+@may_fall_back
+@pytest.mark.parametrize("report", [check, find_overflow])
+def test_tensors_that_are_rebound_or_resized_stay_as_they_were(report):
+    net = nn.Sequential(Rebinding(8, 4), PerChannelMinMaxObserver(ch_axis=1))
+    before = copy.deepcopy(net.state_dict())
+    assert report(unfused(net), torch.randn(5, 8)).ok
+    assert_same(net.state_dict(), before)

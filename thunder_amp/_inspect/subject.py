@@ -22,7 +22,7 @@ from thunder_amp._jit import is_wrapped, running_eagerly
 from thunder_amp._paths import ModulePaths, is_sharded, join_paths, named_arguments
 from thunder_amp._policy import Policy, require_matches
 from thunder_amp._torch import pytree
-from thunder_amp._torch.autograd import run_engine
+from thunder_amp._torch.autograd import next_node_number, number_of, run_engine
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.fsdp import Gathered, has_tensor_parallelism
 from thunder_amp._torch.modules import own_buffers, own_parameters
@@ -62,10 +62,6 @@ def _attributes(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # it has slots
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return getattr(value, "__dict__", {})
-
-
-def _has_reentrant_checkpoint(roots: list[Tensor]) -> bool:
-    return any(node.name() == "CheckpointFunctionBackward" for node in autograd_nodes(roots))
 
 
 @contextlib.contextmanager
@@ -116,7 +112,7 @@ class Subject:
         self.loss_scale = 1.0
         self._only_loss = only_loss
         self._arguments = args, kwargs
-        # The caller's graph must not be run, let alone freed.
+        # The backward ends at the arguments, and does not go on into the caller's graph.
         self._stand_ins = {
             id(x): x.detach().clone().requires_grad_()
             for x in pytree.tree_leaves((args, kwargs))
@@ -164,6 +160,7 @@ class Subject:
 
     def _run(self, fn: Callable[..., Any], observed: Callable[[bool], contextlib.AbstractContextManager[Any]]) -> Run:
         args, kwargs = self._arguments
+        first_node = next_node_number()
         with preserved(self.outside, list(self.paths.modules.values()), (*args, *kwargs.values())):
             with observed(False):
                 if self._stand_ins:
@@ -171,8 +168,8 @@ class Subject:
                     args, kwargs = pytree.tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
                 result = fn(*args, **kwargs)
             outputs = dict(flatten(result, "output"))
-            gradients = self._backward(outputs, observed(True))
-            written = {self.name_of(x): x.detach().clone() for x, _ in self.outside.originals.values()}
+            gradients = self._backward(outputs, first_node, observed(True))
+            written = {self.name_of(x): x.detach().clone() for x, _, _ in self.outside.overwritten.values()}
             outputs = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in outputs.items()}
             return Run(outputs, gradients, written)
 
@@ -190,7 +187,7 @@ class Subject:
         return (noise * self.loss_scale / max(output.numel(), 1) ** 0.5).to(output)
 
     def _backward(
-        self, outputs: dict[str, Any], observed: contextlib.AbstractContextManager[Any]
+        self, outputs: dict[str, Any], first_node: int, observed: contextlib.AbstractContextManager[Any]
     ) -> dict[str, Tensor | None]:
         roots = self._roots(outputs)
         leaves = [x for x in self.outside.tensors.values() if x.is_leaf and x.requires_grad and not is_view(x)]
@@ -198,8 +195,11 @@ class Subject:
             return {}
         generator = torch.Generator().manual_seed(0)
         cotangents = tuple(self._cotangent(x, generator) for x in roots)
+        nodes = autograd_nodes(roots)
+        # A recurrent state or a key-value cache may lead into the caller's graph, which must not be freed.
+        keep = any(number_of(node) < first_node for node in nodes)
         # Accumulating would run the hooks that step an optimizer. But a reentrant checkpoint knows no other way.
-        accumulate = _has_reentrant_checkpoint(roots)
+        accumulate = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
         before = [x.grad for x in leaves]
         try:
             for x in leaves:
@@ -207,7 +207,7 @@ class Subject:
             # The engine is called directly because `autograd.grad` would switch off the mode that applies the policy.
             with torch.autograd.set_multithreading_enabled(False), no_autocast(), observed:
                 inputs = () if accumulate else tuple(leaves)
-                grads = run_engine(tuple(roots), cotangents, False, False, inputs, True, accumulate_grad=accumulate)
+                grads = run_engine(tuple(roots), cotangents, keep, False, inputs, True, accumulate_grad=accumulate)
             found = [x.grad for x in leaves] if accumulate else grads
             return {self.name_of(x): grad for x, grad in zip(leaves, found, strict=True)}
         finally:
