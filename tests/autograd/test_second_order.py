@@ -363,3 +363,25 @@ def test_an_output_is_not_reached_by_way_of_what_its_op_saves_of_its_arguments()
         return gradients(slope, base, exponent), seen
 
     assert_like_eager(scenario)
+
+
+def test_a_custom_backward_with_a_closure_keeps_its_defaults():
+    def fn(x):
+        mask = x.detach() > 0
+
+        class Masked(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, grad, gain=3.0, *, shift=1.0):
+                return grad * mask * gain + shift
+
+        return Masked.apply(x).sin()
+
+    def scenario(jit):
+        x = torch.randn(5, requires_grad=True)
+        return torch.autograd.grad(jit(fn)(x).sum(), x, create_graph=True)
+
+    assert_like_eager(scenario)

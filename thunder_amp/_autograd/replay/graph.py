@@ -49,6 +49,14 @@ def own_nodes(start: Any) -> set[Any]:
     return nodes
 
 
+def _with_cells(function: Any, contents: Mapping[int, Any]) -> types.FunctionType:
+    """A copy of a function, in which the closure's cells at these places have other contents."""
+    cells = [types.CellType(contents[i]) if i in contents else cell for i, cell in enumerate(function.__closure__)]
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 class Replay:
     def __init__(
         self,
@@ -294,12 +302,8 @@ class Replay:
             vars(ctx).update({name: self._fill(state) for name, state in step.attributes.items()})
             return tuple(results)
 
-        backward = step.backward
-        if step.closure:
-            cells = list(backward.__closure__ or ())
-            for index, state in step.closure.items():
-                cells[index] = types.CellType(self._fill(state))
-            backward = types.FunctionType(backward.__code__, backward.__globals__, closure=tuple(cells))
+        contents = {index: self._fill(state) for index, state in step.closure.items()}
+        backward = _with_cells(step.backward, contents) if contents else step.backward
         function = self._steering.function(step.number, backward)
         kept = {link.value.name for link in step.saved if link is not None and not link.attached}
         own = {i: x.value.name for i, x in self._real_roots.items() if x.function and x.function[0] == step.number}
