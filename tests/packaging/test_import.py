@@ -61,6 +61,19 @@ assert not {"torch", "thunder", "thunder_amp"} & sys.modules.keys()
     run_python(code, tmp_path)
 
 
+def test_the_hook_passes_over_a_finder_of_the_older_kind(tmp_path):
+    code = f"""
+import runpy, sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "ThunderFinder"]
+class Older:
+    def find_module(self, name, path=None): ...
+sys.meta_path.insert(0, Older())
+runpy.run_path({str(ROOT / "thunder_amp/_startup/_thunder_amp_hook.py")!r})
+assert sys.meta_path[0].find_spec("thunder").origin
+"""
+    run_python(code, tmp_path)
+
+
 def test_the_package_has_no_symbolic_links():
     """Git on Windows checks them out as text files."""
     assert [path for path in (ROOT / "thunder_amp").rglob("*") if path.is_symlink()] == []

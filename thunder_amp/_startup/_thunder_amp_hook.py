@@ -22,7 +22,9 @@ class ThunderFinder:
         import os
         from importlib.util import find_spec, module_from_spec, spec_from_file_location
 
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        # Python, too, passes over a finder that has only the older methods.
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path, target) for finder in finders)
         spec: Any = next(filter(None, specs), None)
         ours = find_spec("thunder_amp")
         if spec is None or spec.origin is None or ours is None or ours.origin is None:
