@@ -269,6 +269,13 @@ def test_stock_thunder_gets_its_own_executors_in_the_place_of_ours(name):
     assert set(thunder.get_default_executors()) <= set(thunder.compile_data(compiled).executors_list)
 
 
+def test_a_static_method_stays_one():
+    class Tools:
+        double = thunder.jit(staticmethod(lambda x: x * 2), executors=["torch"])
+
+    assert Tools().double(torch.ones(())) == 2 and thunder.cache_misses(Tools.double) == 1
+
+
 def test_thunder_modules_methods():
     model, other = Affine(), Affine()
     compiled = thunder.jit(model, executors=["torch"])

@@ -43,6 +43,8 @@ def _jit(fn: Any, /, **options: Any) -> Any:
         return entry.stock_jit(fn, **options)
     if (why := need_for_stock(options)) is not None:
         return compile_on_stock(fn, options, why)
+    if isinstance(fn, staticmethod):
+        return staticmethod(_jit(fn.__func__, **options))
     compiled = jit(fn, **for_us(options))
     if isinstance(compiled, CompiledModule):
         forward = forward_of(compiled)
