@@ -325,3 +325,25 @@ def test_a_policy_tells_apart_modules_that_share_a_graph(breaks):
 def test_settings_that_would_do_nothing_are_refused(settings, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.sin, backend="thunder_amp", **settings)(torch.ones(2))
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+def test_dynamo_stays_out_of_a_backward_inside_the_compiled_function(penalty):
+    def scenario(jit):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+
+        def train(x):
+            with bf16():
+                y = model(x)
+            loss = y.float().sum()
+            if penalty:
+                loss = loss + torch.autograd.grad(loss, model[0].weight, create_graph=True)[0].square().sum()
+            loss.backward()
+
+        jit(train)(torch.randn(3, 8))
+        return [weight.grad for weight in model.parameters()]
+
+    torch.compiler.reset()
+    assert_like_eager(scenario, compiled, ROUNDED)
+    files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert __file__ in files and not [file for file in files if file.startswith(thunder_amp.__path__[0])]

@@ -15,6 +15,7 @@ from thunder_amp._autograd.runs import run_node
 from thunder_amp._capture import Capture, OutputKind
 from thunder_amp._ir import Named, Op, Trace
 from thunder_amp._torch.autograd import direct_apply, place_in_graph
+from thunder_amp._torch.dynamo import hidden_from_dynamo
 
 Tensor = torch.Tensor
 
@@ -31,6 +32,7 @@ class ThunderFunction(torch.autograd.Function):
         return result
 
     @staticmethod
+    @hidden_from_dynamo  # `backward()` may be called inside a function under torch.compile
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients = run_node(ctx, cotangent)
         return None, *gradients, *(None,) * ((len(ctx.node.edges) or 1) - len(gradients))

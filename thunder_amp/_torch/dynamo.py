@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 __all__ = [
     "OptimizedModule",
     "checkpoint_context_of",
     "eval_frame",
+    "hidden_from_dynamo",
     "innermost_backend",
     "is_disabled",
     "is_entry",
@@ -19,6 +21,16 @@ __all__ = [
     "source_of",
     "wrapped_function",
 ]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(fn: Function) -> Function:
+    """For a function that torch calls back. Dynamo compiles neither it nor what it calls, and no wrapper costs time."""
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(
+        fn.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    )
+    return fn
 
 
 def _mark_on(fn: FunctionType, name: str) -> Any:

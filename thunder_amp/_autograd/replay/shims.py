@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge
 from thunder_amp._autograd.replay.meetings import COMPILED, Grads, Meeting, Meetings
 from thunder_amp._torch.autograd import run_engine, zero_gradient
 from thunder_amp._torch.dispatch import TorchDispatchMode
+from thunder_amp._torch.dynamo import hidden_from_dynamo
 
 Tensor = torch.Tensor
 
@@ -22,6 +23,7 @@ class Attach(torch.autograd.Function):
         return values[0]
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return grad, None
 
@@ -36,6 +38,7 @@ class Divert(torch.autograd.Function):
         return argument.detach()
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
         return grad, ctx.diverted.pop() if ctx.diverted else None, None
 
@@ -48,12 +51,14 @@ class Steering:
         self._has_hooks = has_hooks  # which must not get None where eager gives them a tensor
         self.serving: dict[int, Meeting] | None = None  # set while the replay works for the compiled nodes
 
+    @hidden_from_dynamo
     def divert(self, diverted: list[Tensor], index: int, grads: Grads) -> Grads | None:
         if self.serving is not None or (gradient := grads[index]) is None:
             return None
         diverted[:] = [gradient]
         return replaced(index, torch.zeros_like(gradient) if self._has_hooks else None, grads)
 
+    @hidden_from_dynamo
     def show_to_hooks(self, find_output: Callable[[], GradientEdge | None], index: int, grads: Grads) -> Grads | None:
         """For a gradient that cannot be sent through the real output's node. Asking for it there runs the hooks."""
         if self.serving is not None or (gradient := grads[index]) is None:
@@ -75,6 +80,7 @@ class Steering:
                 return Replayed.prepare(ctx)
 
             @staticmethod
+            @hidden_from_dynamo
             def backward(ctx: Any, *grads: Tensor | None) -> Any:
                 meetings, copy = (
                     (self.meetings.current(), id(ctx)) if self.serving is None else (self.serving, COMPILED)
