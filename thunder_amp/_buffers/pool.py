@@ -43,6 +43,7 @@ class _Block(NamedTuple):
     event: placement.Event
     slab: Slab | None  # None if it found no place, and has an allocation of its own
     offset: int
+    size: int
 
 
 class _Current(threading.local):
@@ -99,17 +100,16 @@ class Pool:
             holder, slab, offset = tensor.untyped_storage(), None, 0
             self._largest_spill = max(self._largest_spill, size)
         reference, event = weakref.ref(holder, self._dead.append), (next(self._numbers), size, from_top)
-        self._blocks[id(reference)] = _Block(reference, event, slab, offset)
+        self._blocks[id(reference)] = _Block(reference, event, slab, offset, size)
         self._note(event, size)
         return tensor
 
     def _collect(self) -> None:
         while self._dead:
             if (block := self._blocks.pop(id(self._dead.popleft()), None)) is not None:
-                size = block.event[1]
-                self._note(block.event, -size)
+                self._note(block.event, -block.size)
                 if block.slab is not None:
-                    block.slab.holes.give_back(block.offset, size)
+                    block.slab.holes.give_back(block.offset, block.size)
 
     def _note(self, event: placement.Event, change: int) -> None:
         number, _, is_gradient = event
@@ -169,7 +169,7 @@ class Pool:
             for key, block in list(self._blocks.items()):
                 if block.slab is slab:
                     self._blocks[key] = block._replace(slab=None)
-                    slab.discard_with(block.reference(), block.offset, block.event[1])
+                    slab.discard_with(block.reference(), block.offset, block.size)
 
     def release(self, wait: bool = True) -> None:
         """Keep nothing. Tensors that are alive stay as they are."""

@@ -42,7 +42,7 @@ class Verdict(Report):
         measured = [c for c in self.comparisons if c.allowed]
         if vague := sum(c.allowed > 1 and c.error != c.eager_error for c in measured):
             yield f"For {vague} of them eager is itself so far from float32 that the comparison proves little."
-        shown = failures or sorted(measured, key=lambda c: -severity(c.error, c.allowed))
+        shown = failures or sorted(measured, key=severity, reverse=True)
         rows = [
             (
                 f"{c.name}.grad" if c.kind == "gradient" else c.name,

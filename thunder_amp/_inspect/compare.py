@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +30,14 @@ class Comparison:
     allowed: float = 0.0
 
 
+class _Distances(NamedTuple):
+    """In one norm."""
+
+    error: float  # of the compiled run from the float32 one
+    eager_error: float
+    scale: float  # of the float32 run from zero
+
+
 def _describe(value: Any) -> str:
     return f"{short(value.dtype)}{list(value.shape)} on {value.device}" if isinstance(value, Tensor) else repr(value)
 
@@ -52,8 +60,8 @@ def _norms(x: Tensor) -> tuple[float, float]:
     return (x.norm().item() / x.numel() ** 0.5, x.abs().max().item()) if x.numel() else (0.0, 0.0)
 
 
-def _measure(got: Any, eager: Any, exact: Any, reference: Any) -> str | list[tuple[float, float, float]]:
-    """A problem, or for each norm: the compiled error, eager's error and the size of the value."""
+def _measure(got: Any, eager: Any, exact: Any, reference: Any) -> str | list[_Distances]:
+    """A problem, or the distances in each of `_norms`. There are none for a value that is simply right."""
     if not (isinstance(got, float) and isinstance(eager, float)) and _describe(got) != _describe(eager):
         if isinstance(got, Tensor) or isinstance(eager, Tensor) or got != exact:
             return f"{_describe(got)}, but eager has {_describe(eager)}"
@@ -70,7 +78,7 @@ def _measure(got: Any, eager: Any, exact: Any, reference: Any) -> str | list[tup
         return f"inf or NaN in other places than eager's ({wrong} of {got.numel()} elements)"
     if not (finite := finite & exact.isfinite()).all():
         got, eager, exact, reference = (x[finite] for x in (got, eager, exact, reference))
-    return list(zip(_norms(got - reference), _norms(eager - exact), _norms(exact), strict=True))
+    return list(map(_Distances, _norms(got - reference), _norms(eager - exact), _norms(exact)))
 
 
 def compare(
@@ -92,28 +100,27 @@ def compare(
         else f"only {'eager' if name in eager else 'the compiled run'} has it"
         for name in {**eager, **got}
     }
-    numbers = [norms[0] for norms in measured.values() if norms and not isinstance(norms, str)]
+    mean_squares = [norms[0] for norms in measured.values() if norms and not isinstance(norms, str)]
     # Eager may be lucky with one small tensor, so the others' typical error counts too.
-    typical = statistics.median([error / scale for _, error, scale in numbers if scale] or [0.0])
+    typical = statistics.median([x.eager_error / x.scale for x in mean_squares if x.scale] or [0.0])
     # A gradient that is zero in theory, such as that of attention's key bias, is noise in every run.
-    noise = _FLOAT32_NOISE * max((scale for *_, scale in numbers), default=0.0) if kind == "gradient" else 0.0
+    noise = _FLOAT32_NOISE * max((x.scale for x in mean_squares), default=0.0) if kind == "gradient" else 0.0
     result = []
     for name, norms in measured.items():
         dtype = getattr(got.get(name), "dtype", None)
         if not norms or isinstance(norms, str):
             result.append(Comparison(kind, name, dtype, norms if isinstance(norms, str) else None))
             continue
-        shares = []
+        by_norm = []
         for error, eager_error, scale in norms:
             allowed = _LEEWAY * max(eager_error, typical * scale) + max(rounding, _FLOAT32_NOISE) * scale + noise
-            shares.append([x / (scale or 1.0) for x in (error, eager_error, allowed)])
-        error, eager_error, allowed = max(shares, key=lambda share: severity(share[0], share[2]))
-        problem = "beyond rounding" if not error <= allowed else None
-        result.append(Comparison(kind, name, dtype, problem, error, eager_error, allowed))
+            shares = (x / (scale or 1.0) for x in (error, eager_error, allowed))
+            by_norm.append(Comparison(kind, name, dtype, None if error <= allowed else "beyond rounding", *shares))
+        result.append(max(by_norm, key=severity))
     return result
 
 
-def severity(error: float, allowed: float) -> float:
-    if allowed:
-        return error / allowed
-    return math.inf if error else 0.0
+def severity(comparison: Comparison) -> float:
+    if comparison.allowed:
+        return comparison.error / comparison.allowed
+    return math.inf if comparison.error else 0.0
