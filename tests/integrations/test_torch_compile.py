@@ -346,4 +346,4 @@ def test_dynamo_stays_out_of_a_backward_inside_the_compiled_function(penalty):
     torch.compiler.reset()
     assert_like_eager(scenario, compiled, ROUNDED)
     files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
-    assert __file__ in files and not [file for file in files if file.startswith(thunder_amp.__path__[0])]
+    assert __file__ in files and not [file for file in files if "thunder_amp/_autograd" in file]

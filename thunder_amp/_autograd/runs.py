@@ -22,6 +22,7 @@ from thunder_amp._torch.autograd import (
     keeps_graph,
 )
 from thunder_amp._torch.dispatch import no_autocast
+from thunder_amp._torch.dynamo import hidden_from_dynamo
 
 Tensor = torch.Tensor
 
@@ -34,22 +35,21 @@ class CompiledRun:
 
     def __init__(self, graph: NodeGraph) -> None:
         self._graph, self._readers = graph, graph.readers
-        self._waiting: dict[str, list[Any]] = {}  # each value, and how many pieces have yet to take it
+        self._waiting: dict[str, Any] = {}
+        self._readers_left: dict[str, int] = {}  # how many pieces have yet to take each waiting value
         self._reached: set[int | None] = set()  # the outputs whose nodes have run
         self._ran: dict[Runner, Present] = {}
         graph.last_ran = self._ran
 
     def _send(self, name: str, value: Any) -> None:
         if value is not None and name in self._readers:
-            self._waiting[name] = [value, self._readers[name]]
+            self._waiting[name], self._readers_left[name] = value, self._readers[name]
 
     def _receive(self, name: str) -> Any:
-        if (entry := self._waiting.get(name)) is None:
+        if name not in self._waiting:
             return None
-        entry[1] -= 1
-        if not entry[1]:
-            del self._waiting[name]
-        return entry[0]
+        left = self._readers_left[name] = self._readers_left[name] - 1
+        return self._waiting[name] if left else self._waiting.pop(name)
 
     def run(self, ctx: Any, cotangent: Tensor | None) -> Sequence[Tensor | None]:
         node: Node = ctx.node
@@ -169,6 +169,7 @@ def _is_outdated(call: CallState) -> bool:
     return True
 
 
+@hidden_from_dynamo
 def _end_run(call: CallState, backward: int, run: CompiledRun | ReplayRun) -> None:
     """The engine owns `run` through this callback, so a backward that raises, and never gets here, frees it too."""
     del call.runs[backward]

@@ -13,6 +13,7 @@ import torch
 
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._torch.autograd import at_end_of_backward, backward_id, is_wanted
+from thunder_amp._torch.dynamo import hidden_from_dynamo
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -70,6 +71,7 @@ class Meetings:
                 return copies | {COMPILED}
         return copies
 
+    @hidden_from_dynamo
     def _end(self, backward: int) -> None:
         if any(meeting.parts and meeting.last is None for meeting in self._by_backward.pop(backward).values()):
             raise UnsupportedError(
