@@ -327,6 +327,10 @@ def test_settings_that_would_do_nothing_are_refused(settings, message):
         torch.compile(torch.sin, backend="thunder_amp", **settings)(torch.ones(2))
 
 
+def files_that_dynamo_looked_at():
+    return {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+
+
 @pytest.mark.parametrize("penalty", [False, True])
 def test_dynamo_stays_out_of_a_backward_inside_the_compiled_function(penalty):
     def scenario(jit):
@@ -345,5 +349,20 @@ def test_dynamo_stays_out_of_a_backward_inside_the_compiled_function(penalty):
 
     torch.compiler.reset()
     assert_like_eager(scenario, compiled, ROUNDED)
-    files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    files = files_that_dynamo_looked_at()
     assert __file__ in files and not [file for file in files if "thunder_amp/_autograd" in file]
+
+
+def test_dynamo_stays_out_of_a_compiled_function_that_takes_no_tensor():
+    table = torch.randn(3)
+    scaled = thunder_amp.jit(lambda gain: table * gain, **UNFUSED)
+
+    def fn(x):
+        for _ in range(2):  # a graph break in a loop leaves the whole function to Python
+            x = x + scaled(2)
+        return x
+
+    torch.compiler.reset()
+    assert_same(compiled(fn)(table), table * 5)
+    assert thunder.cache_misses(scaled) == 1
+    assert not [file for file in files_that_dynamo_looked_at() if "thunder_amp/_capture" in file]

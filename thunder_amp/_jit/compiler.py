@@ -24,6 +24,7 @@ from thunder_amp._jit.stats import Stats
 from thunder_amp._policy import require_matches
 from thunder_amp._state import changed_modes, modes, settled, untraceable_mode
 from thunder_amp._torch.autograd import top_saved_tensor_hooks
+from thunder_amp._torch.dynamo import hidden_from_dynamo
 from thunder_amp._torch.frames import MODULE_CALL
 from thunder_amp._torch.modes import compiler_stance
 from thunder_amp._torch.tracing import marked_dims
@@ -87,6 +88,7 @@ class Compiler:
             family.append(self)
         self._fallback = make_fallback(self.stats) if make_fallback else Fallback(options, name, self.stats, Compiler)
 
+    @hidden_from_dynamo  # Dynamo passes over a caller that holds no tensor, and would start here
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _eager_threads and threading.get_ident() in _eager_threads:
             return fn(*args, **kwargs)

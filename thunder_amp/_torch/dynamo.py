@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def hidden_from_dynamo(fn: Function) -> Function:
-    """For a function that torch calls back. Dynamo compiles neither it nor what it calls, and no wrapper costs time."""
+    """Dynamo begins no compilation in it, nor in what it calls. Unlike `torch.compiler.disable`, this costs no time."""
     torch._C._dynamo.eval_frame.set_code_exec_strategy(
         fn.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     )
