@@ -321,9 +321,11 @@ def test_jit_decorates_a_static_method():
     assert thunder.compile_stats(Tools.double).calls == 2
 
 
-def test_a_modules_class_is_refused():
-    with pytest.raises(TypeError, match=r"not its class. Write jit\(Net"):
-        unfused(Net)
+@pytest.mark.filterwarnings("ignore::thunder_amp.FallbackWarning")
+def test_a_modules_class_gets_advice_and_still_makes_plain_modules():
+    with pytest.warns(UserWarning, match=r"will not be compiled. Write jit\(Net"):
+        make = unfused(Net)
+    assert type(make()) is Net
 
 
 def test_a_graph_module_may_be_edited_and_recompiled():

@@ -1,6 +1,7 @@
 """`thunder_amp.jit`."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -41,7 +42,8 @@ def jit(fn: Any = _NOT_GIVEN, /, **options: Any) -> Any:
         require_policy_to_fit(twin)
         return twin
     if isinstance(fn, type) and issubclass(fn, torch.nn.Module):
-        raise TypeError(f"jit() takes a module, not its class. Write jit({fn.__name__}(...)), or decorate its forward.")
+        advice = f"Write jit({fn.__name__}(...)), or decorate its forward."
+        warnings.warn(f"jit() got a module's class, whose instances will not be compiled. {advice}", stacklevel=2)
     if isinstance(fn, staticmethod):
         return staticmethod(jit(fn.__func__, **options))
     if not callable(fn):
