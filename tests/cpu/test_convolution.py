@@ -131,6 +131,21 @@ def test_filter_gradients_that_onednn_gets_wrong_with_channels_last(make, width)
     assert_like_eager(scenario, partitioned, ROUNDED)
 
 
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("setting", ["stride", "padding", "dilation"])
+def test_a_setting_that_changes_from_call_to_call(setting, training):
+    def scenario(jit):
+        first, second, seen = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), []
+        fn = jit(lambda x, size: F.conv2d(F.pad(first(x), (1, 1, 1, 1)), second.weight, **{setting: size}))
+        for size in (2, 3, 4, 4, 1):
+            with torch.set_grad_enabled(training), torch.autocast("cpu"):
+                y = fn(torch.randn(2, 3, 16, 16), size)
+            seen.append((y, gradients(y, first.weight, second.weight) if training else []))
+        return seen
+
+    assert_like_eager(scenario, partitioned, ROUNDED)
+
+
 class Bottleneck(nn.Module):
     def __init__(self):
         super().__init__()

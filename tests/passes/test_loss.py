@@ -105,6 +105,26 @@ def test_ignore_index(ignored):
     assert_like_eager(train([], flat(ignore_index=ignored), ignored=ignored), partitioned, ONE_ROUNDING)
 
 
+@pytest.mark.parametrize("returns_logits", [False, True], ids=["blocked", "whole"])
+def test_an_ignore_index_that_changes(returns_logits):
+    made, options = [], {}
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), ignore_index=options["ignored"])
+
+    def scenario(jit):
+        model, seen = Model(loss, returns_logits=returns_logits), []
+        made.append(jit(model))
+        for options["ignored"] in (5, 7, 0, 1, -100):
+            with torch.autocast("cpu"):
+                value, _ = made[-1](*batch(ignored=options["ignored"]))
+            seen.append((value, gradients(value, *model.parameters())))
+        return seen
+
+    assert_like_eager(scenario, partitioned, ONE_ROUNDING)
+    assert thunder.cache_misses(made[-1]) == 2 and "_log_softmax" not in lines(made[-1])[0]
+
+
 def test_tied_weights_and_changing_lengths():
     made = []
     assert_like_eager(train(made, LOSSES["shifted"], tied=True, lengths=(9, 12, 7)), partitioned, ONE_ROUNDING)

@@ -1,12 +1,12 @@
 """Convolutional networks: channels last from one convolution to the next."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thunder_amp._cpu import kernels
-from thunder_amp._ir import Names, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
+from thunder_amp._ir import Names, Number, Op, Storages, TensorMeta, Trace, Value, dense_meta, map_leaves
 from thunder_amp._torch import onednn
 from thunder_amp._torch.overloads import is_pointwise
 from thunder_amp._transforms import ALWAYS_CONTIGUOUS, Context, Pair, aligned, rejoined
@@ -39,32 +39,51 @@ def is_channels_last(image: Value) -> bool:
     return image.meta == _channels_last(image.meta)
 
 
-def _settings(convolution: Op) -> Sequence[Any]:
-    """The stride, padding, dilation, `transposed`, output padding and groups, of the forward or the backward."""
-    start = 3 if convolution.target is aten.convolution.default else 4
-    return convolution.args[start : start + 6]
+class _Settings(NamedTuple):
+    """A convolution's arguments after its tensors. A size for both dimensions may be given just once."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    @classmethod
+    def of(cls, convolution: Op) -> "_Settings":
+        """Of the forward or the backward."""
+        start = 3 if convolution.target is aten.convolution.default else 4
+        return cls(*convolution.args[start : start + len(cls._fields)])
+
+    @property
+    def vary(self) -> bool:
+        return any(isinstance(size, Number) for size in (*self.stride, *self.padding, *self.dilation))
 
 
 def _goes_wrong_with_channels_last(op: Op) -> bool:
     """The shapes for which oneDNN's kernels for that layout give garbage."""
-    is_forward = op.target is aten.convolution.default
+    is_forward, settings = op.target is aten.convolution.default, _Settings.of(op)
     result, x = (op.output, op.args[0]) if is_forward else op.args[:2]
-    stride, _, dilation, transposed, _, _ = _settings(op)
-    widths = x.meta.shape[3], result.meta.shape[3]
-    if 1 in widths or (stride[-1] != 1 and not all(type(width) is int for width in widths)):
-        return True  # a stride with an image of one column
+    widths, stride = (x.meta.shape[3], result.meta.shape[3]), settings.stride[-1]
+    # With a stride, an image of one column goes wrong. A width that varies may become 1.
+    if 1 in widths or (stride != 1 and any(isinstance(width, Number) for width in widths)):
+        return True
     if is_forward:
         return False
     # These spoil the filters' gradient.
-    is_narrower_than_stride = stride[-1] != 1 and widths[1 if transposed else 0] < stride[-1]
-    return bool(is_narrower_than_stride or dilation[0] != 1)
+    strided_over = result if settings.transposed else x
+    is_narrower_than_stride = stride != 1 and strided_over.meta.shape[3] < stride
+    return is_narrower_than_stride or settings.dilation[0] != 1
 
 
 def is_native_convolution(op: Op) -> bool:
-    """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision."""
+    """Whether it is a convolution of images, or the backward of one, that oneDNN computes in low precision.
+
+    Kernels and layouts are chosen by its settings, so those must be the same in every call.
+    """
     if op.target not in _CONVOLUTIONS or not all(_is_image(op.args[index]) for index in _CONVOLUTIONS[op.target]):
         return False
-    if _goes_wrong_with_channels_last(op):
+    if _Settings.of(op).vary or _goes_wrong_with_channels_last(op):
         return False
     meta = op.args[0].meta
     is_low = meta.device.type == "cpu" and meta.dtype in (torch.bfloat16, torch.float16)
@@ -73,9 +92,9 @@ def is_native_convolution(op: Op) -> bool:
 
 def geometry_of(convolution: Op) -> onednn.Geometry | None:
     """Of the forward or the backward. None if the convolution is transposed."""
-    stride, padding, dilation, transposed, _, groups = _settings(convolution)
-    padding, stride, dilation = ((sizes[0], sizes[-1]) for sizes in (padding, stride, dilation))
-    return None if transposed else (padding, stride, dilation, groups)
+    settings = _Settings.of(convolution)
+    padding, stride, dilation = ((x[0], x[-1]) for x in (settings.padding, settings.stride, settings.dilation))
+    return None if settings.transposed else (padding, stride, dilation, settings.groups)
 
 
 class _Relayout:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_amp._ir import Builder, Value
+from thunder_amp._ir import Builder, Number, Value
 from thunder_amp._torch.overloads import MEAN
 from thunder_amp._transforms.loss import _calls
 
@@ -17,7 +17,7 @@ class Nll(NamedTuple):
     target: Value
     weight: Value | None
     reduction: int
-    ignored: int
+    ignored: int | Number
 
 
 def as_column(build: Builder, vector: Value) -> Value:
@@ -35,6 +35,10 @@ def as_one_class(build: Builder, nll: Nll, classes: int) -> Value:
     for compare, bound in (aten.lt.Scalar, classes), (aten.ne.Scalar, nll.ignored):
         passes = build.pointwise(compare, nll.target, bound, dtype=torch.bool)
         is_valid = build.pointwise(aten.bitwise_and.Tensor, is_valid, passes)
+    if isinstance(nll.ignored, Number):  # then the kernel works out `fixed_class`
+        zeros = build.pointwise(aten.zeros_like.default, nll.target)
+        ignores_zero = build.pointwise(aten.eq.Scalar, zeros, nll.ignored, dtype=torch.bool)
+        return build.pointwise(aten.where.self, is_valid, build.cast(ignores_zero, torch.int64), nll.target)
     fixed = _calls.fixed_class(nll.ignored)
     return build.pointwise(aten.masked_fill.Scalar, nll.target, is_valid, fixed, dtype=torch.int64)
 
@@ -54,6 +58,7 @@ def gradient_at_target(build: Builder, grad: Value, nll: Nll, total_weight: Valu
     result = build.pointwise(aten.neg.default, grad)
     if nll.weight is not None:
         weights = build.value(nll.target.meta.shape, nll.weight.meta.dtype)
-        result = build.pointwise(aten.mul.Tensor, result, build.call(_calls.weights_of, nll[:2], weights))
+        build.call(_calls.weights_of, (nll.target, nll.weight), weights)
+        result = build.pointwise(aten.mul.Tensor, result, weights)
     is_ignored = build.pointwise(aten.eq.Scalar, nll.target, nll.ignored, dtype=torch.bool)
     return as_column(build, build.pointwise(aten.masked_fill.Scalar, result, is_ignored, 0.0, dtype=grad.meta.dtype))
