@@ -97,6 +97,16 @@ def test_triton_divides_exactly_and_keeps_subnormal_numbers():
 
 
 @needs_triton
+@pytest.mark.filterwarnings("error:.*could not compile")
+def test_triton_does_not_round_a_varying_number_to_the_tensors_dtype():
+    fn = thunder_amp.jit(lambda x, n: torch.stack([x / n, x * (1 / n), x - n]), executors=["inductor"])
+    x = torch.full((8,), 60_000.0)
+    fn(x.half().cuda(), 2)
+    expected = torch.stack([x / 120_000, x / 120_000, x - 120_000]).half()
+    assert_same(fn(x.half().cuda(), 120_000).cpu(), expected, tolerance=0)
+
+
+@needs_triton
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("rows", [2, 512])
 def test_a_wide_softmax_takes_no_more_kernels_than_with_torch_compile(rows):

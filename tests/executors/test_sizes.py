@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import thunder_amp
-from tests.helpers import assert_like_eager, regions
+from tests.helpers import assert_like_eager, gradients, regions
 from thunder_amp.executors.inductor import Inductor
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not compile")
@@ -29,6 +29,26 @@ def test_a_kernel_gets_rounded_sizes_ready_made(monkeypatch):
 
     assert_like_eager(scenario, thunder_amp.jit)
     assert len(graphs) == 2 and "//" not in graphs[1].code
+
+
+def test_the_gradient_of_a_mean_over_more_elements_than_float16_can_count():
+    def scenario(jit):
+        fn = jit(lambda x: (x * x).mean())
+        inputs = [torch.ones(length, dtype=torch.float16, requires_grad=True) for length in (100, 200, 70_000)]
+        return [gradients(fn(x) * 1024, x) for x in inputs]
+
+    assert_like_eager(scenario, thunder_amp.jit, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_a_number_is_rounded_to_16_bits_only_where_eager_rounds_it(kind):
+    def scenario(jit):
+        fn = jit(lambda x, n: torch.stack([x * n, n * x, x / n, x + n]))
+        x = torch.arange(-256.0, 256).bfloat16()
+        fn(x, kind(256))
+        return fn(x, kind(303))
+
+    assert_like_eager(scenario, thunder_amp.jit, tolerance=0)
 
 
 def test_the_shift_of_relative_attention_stays_outside_the_kernels():

@@ -20,6 +20,7 @@ _ERF_BOUND = 0.5
 _TANH_NUMERATOR = (1, 990, 135135, 4729725, 34459425)
 _TANH_DENOMINATOR = (45, 13860, 945945, 16216200, 34459425)
 _TANH_SATURATES = 5.0  # from here on it rounds to 1 in 16 bits
+_SCALING, _ADDING = (aten.mul, aten.div), (aten.add, aten.sub, aten.rsub)
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
@@ -70,12 +71,37 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def _has_unrounded_number(node: torch.fx.Node, result: Tensor) -> bool:
+    """Whether eager keeps its second operand in float32, and Inductor would round that to the result's 16 bits.
+
+    Inductor does so with all but constants. In float16, a division by a large size or count would then give 0.
+    """
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in _SCALING and (packet not in _ADDING or result.is_cpu):
+        return False
+    if not isinstance(operand := node.args[1], torch.fx.Node):
+        return False
+    value = operand.meta["val"]
+    if isinstance(value, Tensor):  # only on the CPU does eager take one without dimensions for a number
+        return value.is_cpu and value.ndim == 0 and value.dtype is not result.dtype
+    return True
+
+
+def _formula_for(node: torch.fx.Node) -> Callable[..., Tensor] | None:
+    result = node.meta.get("val")
+    if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return None
+    if result.itemsize == 2:
+        if node.target is aten.tanh.default and result.is_cpu:
+            return _coarse_tanh
+        if callable(node.target) and _has_unrounded_number(node, result):
+            return node.target  # the same op, but in float32
+    return _FORMULAS.get(node.target)
+
+
 class _WithFormulas(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
-        formula = _FORMULAS.get(node.target)
-        if node.target is aten.tanh.default and node.meta["val"].is_cpu and node.meta["val"].itemsize == 2:
-            formula = _coarse_tanh
-        if formula is None or not node.meta["val"].is_floating_point():
+        if (formula := _formula_for(node)) is None:
             return super().run_node(node)
         # As in eager's kernels, 16-bit values are worked on in float32 and rounded once.
         dtype = node.meta["val"].dtype
