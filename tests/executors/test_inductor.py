@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import thunder_amp
-from tests.backends import GraphBackend
+from tests.backends import GraphBackend, partitioned
 from tests.helpers import ROUNDED, assert_like_eager, casts, count_warnings, gradients, regions, unfused
 from thunder_amp._fusion import register
 from thunder_amp._torch import inductor
@@ -48,6 +48,33 @@ def test_casts_are_fused_forward_and_backward_with_eagers_roundings():
     for trace in (thunder.last_traces(made[-1])[-1], thunder.last_backward_traces(made[-1])[-1]):
         assert any(casts(region.subsymbols) and len(region.subsymbols) > 2 for region in regions(trace))
         assert {region.sym.executor.name for region in regions(trace)} == {"inductor"}
+
+
+@pytest.mark.parametrize(
+    "dtype, fill",
+    [
+        (torch.float16, lambda x: x.masked_fill(x > 0, -1e9)),
+        (torch.bfloat16, lambda x: x.masked_fill(x > 0, torch.finfo(torch.float32).min)),
+        (torch.float16, lambda x: x.clamp(max=100_000)),
+        (torch.float16, lambda x: F.pad(x, (1, 1), value=-1e9)),
+        (torch.float16, lambda x: x + torch.full_like(x, 1e9)),
+    ],
+    ids=["masked_fill", "float32's lowest", "clamp", "pad", "full_like"],
+)
+def test_a_value_that_overflows_the_dtype_raises_eagers_error(dtype, fill):
+    def attend(x):
+        with torch.autocast("cpu", dtype):
+            return fill(x @ x / 2).softmax(-1)
+
+    for fn in (attend, thunder_amp.jit(attend)):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            fn(torch.randn(8, 8))
+
+
+def test_a_large_size_and_an_infinite_value_are_no_overflow():
+    fn = partitioned(lambda x: F.pad(x.masked_fill(x > 0, -torch.inf), (0, 70_000)) * 1e9)
+    fn(torch.randn(8).half())
+    assert [len(region.subsymbols) for region in regions(thunder.last_traces(fn)[-1])] == [4]
 
 
 def test_the_torch_executor_fuses_nothing():

@@ -1,9 +1,12 @@
 """Which backend, if any, fuses a given op."""
 
 import functools
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
+
+import torch
 
 from thunder_amp._fusion.backend import Backend
 from thunder_amp._fusion.fusible import PRODUCTS
@@ -11,6 +14,20 @@ from thunder_amp._ir import FLOAT_PREFIX, Number, Op, Value, map_leaves
 from thunder_amp._torch.dispatch import OpOverload
 from thunder_amp._torch.tracing import FakeTensorMode
 from thunder_amp._unobserved import plain_tensors
+
+aten = torch.ops.aten
+
+# Torch converts a number that these take to the dtype of their result, and raises an error if it does not fit.
+_CONVERTING = {aten.masked_fill, aten.full, aten.full_like, aten.constant_pad_nd}
+_CONVERTING |= {aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh}
+
+
+def _overflows(op: Op) -> bool:
+    """As `masked_fill(mask, -1e9)` does in float16. A generated kernel would go on with an infinity."""
+    if getattr(op.target, "overloadpacket", None) not in _CONVERTING or not op.output.meta.dtype.is_floating_point:
+        return False
+    largest = torch.finfo(op.output.meta.dtype).max
+    return any(type(x) in (int, float) and largest < abs(x) < math.inf for x in op.args)
 
 
 @functools.cache
@@ -37,7 +54,7 @@ class Selector:
         return chosen
 
     def __call__(self, op: Op) -> Backend | None:
-        if not isinstance(op.target, OpOverload) or op.mutates or op.keep or not self._backends:
+        if not isinstance(op.target, OpOverload) or op.mutates or op.keep or not self._backends or _overflows(op):
             return None
         metas = [x.meta for x in op.tensors]
         numbers = [x for x in (*op.inputs, *op.outputs) if isinstance(x, Number)]
