@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.helpers import unfused
-from thunder_amp._ir.layout import WIDTH, wrapped
+from thunder_amp._ir.wrapping import WIDTH, wrapped
 
 
 def test_a_deep_models_trace_has_short_lines_plain_ops_and_its_modules():

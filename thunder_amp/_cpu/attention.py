@@ -121,7 +121,8 @@ def _suits(op: Op, q: Value, k: Value, v: Value) -> bool:
         covers_each_key = mask.meta.shape[-1] == k.meta.shape[2]
         if not covers_each_key or mask.meta.dtype not in (torch.bfloat16, torch.float32):
             return False
-    return all(x.meta.strides[-1] == 1 for x in op.tensors if len(x.meta.shape) == 4 and x.name in op.writes)
+    # The kernel writes a result's features side by side. The log-sums have three dimensions, and any strides.
+    return all(x.meta.strides[-1] == 1 for x in op.outputs if isinstance(x, Value) and len(x.meta.shape) == 4)
 
 
 def choose_attention(trace: Trace, context: Context) -> Trace:

@@ -66,8 +66,12 @@ def batch_norm_backward(
 ) -> Sequence[Tensor | None]:
     vectors = weight, mean, inverse_deviation
     if (library := _usable([grad, x], vectors)) is None:
-        return aten.native_batch_norm_backward.default(grad, x, weight, None, None, *vectors[1:], True, 0.0, wanted)  # type: ignore[no-any-return]
-    results = _buffers.empty_strided(x.shape, x.stride(), x.dtype) if wanted[0] else None, *_vectors(2, x)
+        torchs: Sequence[Tensor | None] = aten.native_batch_norm_backward.default(
+            grad, x, weight, None, None, mean, inverse_deviation, True, 0.0, wanted
+        )
+        return torchs
+    x_grad = _buffers.empty_strided(x.shape, x.stride(), x.dtype) if wanted[0] else None
+    results = x_grad, *_vectors(2, x)
     library.backward(_BACKWARD.pack(*_shape(x), *map(native.address, (grad, x, *vectors, *results))))
     return results
 

@@ -28,9 +28,11 @@ def cast_in_products(pair: Pair, context: Context) -> Pair:
                 continue
             view, product = found
             build = Builder(forward.namer, product.site, copy.meta.device)
-            requests[index], copies[index] = replace(requests[index], may_be_uncast=True), build.like(copy.meta)
+            requests[index] = replace(requests[index], may_be_uncast=True)
+            copies[index] = perhaps_uncast = build.like(copy.meta)
             keeps_copy = not saved.isdisjoint((copy.name, view.output.name))
-            args = product.args[-2], copies[index], product.args[0] if len(product.args) == 3 else None, keeps_copy
+            *bias, x, _ = product.args
+            args = x, perhaps_uncast, bias[0] if bias else None, keeps_copy
             build.call(casting_linear, args, (product.output, copy if keeps_copy else None))
             changed |= {view: [], product: [*build.ops, view] if keeps_copy else build.ops}
         if requests != list(lookup.target.requests):

@@ -43,10 +43,12 @@ def _by_taps(weight: Tensor, mirrored: bool) -> Tensor:
         return weight.flip(2, 3).transpose(0, 1) if mirrored else weight
     copy = _buffers.empty((weight.numel(),), weight.dtype, _buffers.Use.WORK)
     taps, area = height * width, outputs * inputs
-    first, steps = (copy[-area:], (inputs, -area)) if mirrored else (copy, (taps * inputs, inputs))
-    library.copy(
-        _COPY.pack(outputs, inputs, taps, torch.get_num_threads(), weight.data_ptr(), first.data_ptr(), *steps)
-    )
+    if mirrored:  # the taps lie outermost, and are written from the last to the first
+        start, output_stride, tap_stride = copy[-area:], inputs, -area
+    else:
+        start, output_stride, tap_stride = copy, taps * inputs, inputs
+    sizes = outputs, inputs, taps, torch.get_num_threads()
+    library.copy(_COPY.pack(*sizes, weight.data_ptr(), start.data_ptr(), output_stride, tap_stride))
     if mirrored:
         return copy.view(height, width, outputs, inputs).permute(3, 2, 0, 1)
     return copy.view(outputs, height, width, inputs).permute(0, 3, 1, 2)
@@ -55,7 +57,8 @@ def _by_taps(weight: Tensor, mirrored: bool) -> Tensor:
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, finish: Finish | None = None
 ) -> tuple[Tensor, Product]:
-    windows = Windows.of(x, weight.shape[2:], *geometry[:3])
+    padding, stride, dilation, _ = geometry
+    windows = Windows.of(x, weight.shape[2:], padding, stride, dilation)
     out = _new_image((len(x), len(weight), windows.y.positions, windows.x.positions), weight.dtype)
     return out, Product(_pixels(out), windows.as_factor(), _matrix(weight), bias, finish)
 
@@ -89,6 +92,7 @@ def convolution_and_norm(
 
 
 def _torchs_gradient(index: int, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """That of the image if `index` is 0, and that of the filters if it is 1."""
     padding, stride, dilation, _ = geometry
     settings = None, stride, padding, dilation, False, (0, 0), 1, (index == 0, index == 1, False)
     gradient: Tensor = aten.convolution_backward.default(grad, x, weight, *settings)[index]
@@ -96,7 +100,7 @@ def _torchs_gradient(index: int, grad: Tensor, x: Tensor, weight: Tensor, geomet
 
 
 def _is_pixelwise(taps: Sequence[int], geometry: Geometry) -> bool:
-    """Otherwise torch's product would need the windows written out, so its convolution takes what ours does not."""
+    """Whether the windows are the pixels themselves. Then torch's product can stand in for ours without a copy."""
     padding, stride, _, _ = geometry
     return tuple(taps) == tuple(stride) == (1, 1) and tuple(padding) == (0, 0)
 
@@ -105,7 +109,8 @@ def _is_pixelwise(taps: Sequence[int], geometry: Geometry) -> bool:
 @_library.needed_by
 def image_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """Of `x`, only the shape counts."""
-    (padding, stride, dilation, _), (outputs, inputs, *taps) = geometry, weight.shape
+    padding, stride, dilation, _ = geometry
+    outputs, inputs, *taps = weight.shape
     if _is_pixelwise(taps, geometry):
         return _convolve(grad, weight.transpose(0, 1), None, geometry)
     # With a stride, most of the product would be with zeros.
@@ -119,8 +124,9 @@ def image_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) 
 def _multiply_windows(
     grad: Tensor, x: Tensor, shape: Sequence[int], geometry: Geometry, dtype: torch.dtype
 ) -> tuple[Tensor, Product]:
-    out = _new_image(shape, dtype)
-    return out, Product(_matrix(out).t(), _pixels(grad).t(), Windows.of(x, shape[2:], *geometry[:3]).as_factor())
+    padding, stride, dilation, _ = geometry
+    out, windows = _new_image(shape, dtype), Windows.of(x, shape[2:], padding, stride, dilation)
+    return out, Product(_matrix(out).t(), _pixels(grad).t(), windows.as_factor())
 
 
 @needs_library

@@ -11,23 +11,26 @@ aten = torch.ops.aten
 
 def _margins(pad: Op) -> tuple[int, int] | None:
     """Its rows and columns, if the op adds only zeros, and as many on one side of an image as on the other."""
-    if pad.target is not aten.constant_pad_nd.default or pad.kwargs or any(x != 0 for x in pad.args[2:]):
+    if pad.target is not aten.constant_pad_nd.default or pad.kwargs:
         return None
-    amounts = list(pad.args[1])
-    if len(amounts) > 4 or not all(type(amount) is int and amount >= 0 for amount in amounts):
+    _, amounts, *value = pad.args  # torch leaves out a value that is its default of 0
+    if any(x != 0 for x in value) or len(amounts) > 4 or not all(type(x) is int and x >= 0 for x in amounts):
         return None
-    left, right, top, bottom = amounts + [0] * (4 - len(amounts))
+    left, right, top, bottom = [*amounts, 0, 0, 0, 0][:4]
     return (top, left) if (left, top) == (right, bottom) else None
 
 
 def _padding_itself(convolution: Op, pad: Op) -> Op | None:
+    """The convolution on the image from before `pad`, if it can give the same result."""
     if (margins := _margins(pad)) is None or (geometry := geometry_of(convolution)) is None:
         return None
     images = pad.args[0], pad.output
     if not (all(x.meta.contiguous for x in images) or all(map(is_channels_last, images))):
         return None  # the layout of the convolution's result might change
-    args = [pad.args[0], *convolution.args[1:]]
-    args[4] = [own + more for own, more in zip(geometry[0], margins, strict=True)]
+    own_margins, *_ = geometry
+    padding = [own + more for own, more in zip(own_margins, margins, strict=True)]
+    _, weight, bias, stride, _, *other_settings = convolution.args
+    args = pad.args[0], weight, bias, stride, padding, *other_settings
     folded = Op.call(convolution.target, args, convolution.output, site=convolution.site)
     return folded if is_native_convolution(folded) else None
 

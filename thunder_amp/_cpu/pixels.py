@@ -51,11 +51,12 @@ def multiply_pixels(trace: Trace, context: Context) -> Trace:
     return trace.derive("Convolutions as products", replaced(trace, changed)) if changed else trace
 
 
-def _is_plain_norm(op: Op | None) -> bool:
+def _is_plain_norm(op: Op) -> bool:
     """With running statistics, a weight and a bias, and no reader for its other results."""
-    if op is None or op.target is not aten.native_batch_norm.default or op.args[5] or len(op.outputs) > 1:
+    if op.target is not aten.native_batch_norm.default or len(op.outputs) > 1:
         return False
-    return all(isinstance(x, Value) and x.meta.dtype is torch.float32 for x in op.args[1:5])
+    _, *vectors, training, _, _ = op.args
+    return not training and all(isinstance(x, Value) and x.meta.dtype is torch.float32 for x in vectors)
 
 
 def _bounds(op: Op) -> Bounds | None:
@@ -94,15 +95,17 @@ def normalize_in_products(pair: Pair, context: Context) -> Pair:
         if op.target is not convolution_as_product:
             continue
         chain, residual = _followers(op, flow, changed)
-        if not chain or not _suits_our_product(op.args[1], op.output):
+        x, weight, bias, geometry = op.args
+        if not chain or not _suits_our_product(weight, op.output):
             continue
-        # The product moves to the place of the last.
+        # The product moves to the place of the chain's last op, so nothing may write into what they read.
+        norm, last = chain[0], chain[-1]
         read = storages.groups(name for step in (op, *chain) for name in step.reads)
-        if (result := chain[-1].outputs[0]).meta == op.output.meta and storages.mutated.isdisjoint(read):
-            (*operands, geometry), norm = op.args, chain[0].args
-            args = *operands, *norm[1:5], residual, geometry, norm[7], _bounds(chain[-1]) or UNBOUNDED
+        if (result := last.outputs[0]).meta == op.output.meta and storages.mutated.isdisjoint(read):
+            _, *vectors, _, _, epsilon = norm.args
+            args = x, weight, bias, *vectors, residual, geometry, epsilon, _bounds(last) or UNBOUNDED
             changed |= {step: [] for step in (op, *chain)}
-            changed[chain[-1]] = [Op.call(convolution_and_norm, args, result, site=op.site)]
+            changed[last] = [Op.call(convolution_and_norm, args, result, site=op.site)]
     if not changed:
         return pair
     return Pair(trace.derive("Batch norms in their products", replaced(trace, changed)), pair.backward)

@@ -35,7 +35,8 @@ class Flow:
         return readers[0] if len(readers) == 1 else None
 
 
-def product(*sizes: Size) -> Size:
+def size_product(*sizes: Size) -> Size:
+    """An int, unless one of them varies."""
     constant = 1
     numbers = []
     for size in sizes:
@@ -43,8 +44,10 @@ def product(*sizes: Size) -> Size:
             numbers.append(size)
         else:
             constant *= size
-    if not numbers or (len(numbers), constant) == (1, 1):
-        return numbers[0] if numbers else constant
+    if not numbers:
+        return constant
+    if len(numbers) == 1 and constant == 1:
+        return numbers[0]
     example: int | None = constant
     for number in numbers:
         example = None if example is None or number.example is None else example * number.example
@@ -58,7 +61,7 @@ def dense_meta(
 ) -> TensorMeta:
     """Laid out without gaps. `order` lists the dimensions from the outermost in, and is contiguous by default."""
     order = range(len(shape)) if order is None else order
-    strides = {dim: product(*(shape[inner] for inner in order[index + 1 :])) for index, dim in enumerate(order)}
+    strides = {dim: size_product(*(shape[inner] for inner in order[index + 1 :])) for index, dim in enumerate(order)}
     return TensorMeta(tuple(shape), tuple(strides[dim] for dim in range(len(shape))), dtype, device)
 
 

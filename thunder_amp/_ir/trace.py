@@ -10,9 +10,9 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy
 from thunder.core.trace import TraceCtx, TraceProvenance
 
-from thunder_amp._ir.layout import with_short_source, wrapped
 from thunder_amp._ir.ops import Op
 from thunder_amp._ir.values import SIZE_FUNCTIONS, Named, Names
+from thunder_amp._ir.wrapping import with_short_source, wrapped
 from thunder_amp._torch.pytree import tree_leaves
 
 

@@ -8,7 +8,18 @@ from dataclasses import replace
 
 import torch
 
-from thunder_amp._ir import Builder, Flow, Op, Storages, TensorMeta, Trace, Value, product, replaced, without_dead_code
+from thunder_amp._ir import (
+    Builder,
+    Flow,
+    Op,
+    Storages,
+    TensorMeta,
+    Trace,
+    Value,
+    replaced,
+    size_product,
+    without_dead_code,
+)
 from thunder_amp._transforms.passes import Context
 
 aten = torch.ops.aten
@@ -36,7 +47,7 @@ def fold_batched_products(trace: Trace, context: Context) -> Trace:
         if (folded := _folded(op.args[0])) is None:
             continue
         build = Builder(trace.namer, op.site, matrix.meta.device)
-        left = build.view(aten.reshape.default, (op.args[0], [product(batch, rows), inner]), build.like(folded))
+        left = build.view(aten.reshape.default, (op.args[0], [size_product(batch, rows), inner]), build.like(folded))
         result = build.call(aten.mm.default, (left, matrix), build.value([folded.shape[0], columns], folded.dtype))
         build.view(aten.reshape.default, (result, list(op.output.meta.shape)), op.output)
         replacements[op] = build.ops
@@ -61,4 +72,4 @@ def _folded(batch: Value) -> TensorMeta | None:
         row_stride = outer_stride
     elif count != 1 and not batch.meta.contiguous:
         return None
-    return replace(batch.meta, shape=(product(count, rows), inner), strides=(row_stride, inner_stride))
+    return replace(batch.meta, shape=(size_product(count, rows), inner), strides=(row_stride, inner_stride))

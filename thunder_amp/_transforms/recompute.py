@@ -65,8 +65,9 @@ def recompute_cheap_values(pair: Pair, context: Context) -> Pair:
         return storages.group(op.args[0].name) not in storages.mutated | callers
 
     if freely:  # a saved view keeps all of its base alive, as attention's queries keep the keys and the values
-        views = [*(op.args[0].name for op in forward.ops if is_cheap(op) and widens(op)), *available]
-        available |= {storages.base(name) for name in views if storages.group(name) not in callers}
+        narrow_sources = [op.args[0].name for op in forward.ops if is_cheap(op) and widens(op)]
+        held = (*narrow_sources, *available)
+        available |= {storages.base(name) for name in held if storages.group(name) not in callers}
 
     replayable: list[Op] = []
     for op in forward.ops:

@@ -69,13 +69,14 @@ def _shorten_views(ops: Iterable[Op]) -> list[Op]:
         op = op.renamed(renames)
         if op.target in _RESHAPING and op.is_view:
             source = op.args[0]
-            if (inner := views.get(source.name)) is not None and inner.target is op.target is aten.reshape.default:
-                if inner.args[0].meta.contiguous:
-                    op = op.renamed({source.name: inner.args[0]})
-            permutes_again = inner is not None and inner.target in _PERMUTING and op.target in _PERMUTING
-            undone = inner.args[0] if inner is not None and permutes_again else op.args[0]
-            if undone.meta == op.output.meta:
-                renames[op.output.name] = undone  # the op stays, in case the trace returns its result
+            if (inner := views.get(source.name)) is not None:  # a view of a view
+                earlier = inner.args[0]
+                if inner.target is op.target is aten.reshape.default and earlier.meta.contiguous:
+                    op, source = op.renamed({source.name: earlier}), earlier
+                elif inner.target in _PERMUTING and op.target in _PERMUTING:
+                    source = earlier
+            if source.meta == op.output.meta:
+                renames[op.output.name] = source  # the op stays, in case the trace returns its result
             views[op.output.name] = op
         shortened.append(op)
     return shortened

@@ -82,15 +82,18 @@ class Bands:
     ) -> None:
         """`to_rows` gives each row's gradient at its target, from the gradient of `loss`."""
         guesser, name = Guesser(), build.names.numbered("guess_gradient")
-        self._layer, self._guess = layer, build.call(guesser, (loss.meta.dtype,), build.like(loss.meta), name=name)
+        self._layer = layer
+        self._guess = build.call(guesser, (loss.meta.dtype,), build.like(loss.meta), name=name)
         self._at_target = to_rows(self._guess)
 
         body = _BandBody(build, layer, columns, target)
         loss_alone, for_loss = body.loop(AssemblingLoop, [(body.picked,)], context, result_dims=[0])
         body = _BandBody(build, layer, columns, target)
         gradient = body.gradient(self._at_target, rounding)
-        shares, dims = zip(((body.picked,), 0), *(body.consume(c, gradient) for c in layer.consumers), strict=True)
-        with_gradients, self._for_gradients = body.loop(AssemblingLoop, shares, context, result_dims=dims)
+        shares, dims = zip(*(body.consume(consumer, gradient) for consumer in layer.consumers), strict=True)
+        with_gradients, self._for_gradients = body.loop(
+            AssemblingLoop, [(body.picked,), *shares], context, result_dims=[0, *dims]
+        )
 
         self._loops = GuessingLoops(guesser, loss_alone, with_gradients, rounding.gradient)
         self.picked, self._guessed = build.value(target.meta.shape, torch.float32), consumer_results(build, layer)

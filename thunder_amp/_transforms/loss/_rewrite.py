@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_amp import _buffers
-from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, product, replaced
+from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, replaced, size_product
 from thunder_amp._transforms.loss import _bands, _blocks, _calls, _rows, _softmax
 from thunder_amp._transforms.loss._match import CHOICES, GradientStep, Layer, Loss, LossBackward, Matcher
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
@@ -76,7 +76,7 @@ class _Rewriter:
     def __init__(self, loss: Loss, layer: Layer | None, build: Builder, memory: _Writers, context: Context) -> None:
         self._loss, self._layer, self._build, self._memory, self._context = loss, layer, build, memory, context
         meta = loss.logits.meta
-        self._classes, self._count, self._device = meta.shape[-1], product(*meta.shape[:-1]), meta.device
+        self._classes, self._count, self._device = meta.shape[-1], size_product(*meta.shape[:-1]), meta.device
         self._width = (_blocks.block_width(layer) or 0) if layer else 0
         self._replacements: dict[Op, list[Op]] = {}
         self._rows = self._chosen_rows()
@@ -219,7 +219,10 @@ class _Rewriter:
     def _row_gradients(
         self, build: Builder, steps: Sequence[GradientStep], grad: Value, nll: _rows.Nll, total_weight: Value
     ) -> list[Value]:
-        """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row."""
+        """Follows the gradient of the log-probabilities with two numbers for each row, in place of the whole row.
+
+        Gives `at_target` of `RowGradients`, and with label smoothing also `elsewhere` and `total`.
+        """
         at_target = _rows.gradient_at_target(build, grad, nll, total_weight)
         shape = at_target.meta.shape
         elsewhere = None

@@ -73,7 +73,7 @@ def _defined_by(statement: ast.stmt) -> list[str]:
     return []
 
 
-class _CppKernel(NamedTuple):
+class _Source(NamedTuple):
     argtypes: list[str]
     text: str
     slot: Slot
@@ -85,12 +85,12 @@ class _Queue:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: collections.deque[_CppKernel] = collections.deque()
+        self._waiting: collections.deque[_Source] = collections.deque()
         self._builders = 0
         self._has_begun = False  # the first source goes at once, as it has the shared headers compiled
 
     def submit(self, argtypes: list[str], text: str) -> "Future[Module]":
-        source = _CppKernel(argtypes, text, Slot(argtypes, text), Future())
+        source = _Source(argtypes, text, Slot(argtypes, text), Future())
         if (stored := source.slot.read()) is not None and os.path.exists(stored[0]):
             source.built.set_result(stored)
             return source.built
@@ -122,7 +122,7 @@ class _Queue:
         return min(math.ceil(count / cores), _MOST_IN_ONE_FILE)
 
 
-def _build(sources: list[_CppKernel]) -> None:
+def _build(sources: list[_Source]) -> None:
     try:
         modules = inductor.build_kernels([(source.argtypes, source.text) for source in sources])
     except Exception as error:
