@@ -120,6 +120,22 @@ def test_other_threads_and_copies_do_not_notice():
     assert seen == [layer(x)[0].grad_fn.name()]
 
 
+def test_a_replica_runs_with_its_own_weights():
+    def scenario(jit):
+        layer = nn.Linear(4, 4)
+
+        def fn(x):
+            assert x.any()
+            replica = layer._replicate_for_data_parallel()
+            replica.weight, replica.bias = layer.weight * 2, None
+            return layer(x), replica(x), replica
+
+        *results, replica = jit(fn)(x := torch.randn(4))
+        return results, replica(x)
+
+    assert_like_eager(scenario)
+
+
 def test_hooks_that_cannot_be_traced_leave_their_modules_compiled():
     made = []
 

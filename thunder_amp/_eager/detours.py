@@ -6,13 +6,14 @@ modules keep their identity, their class, their hooks and their children.
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from thunder_amp._torch.frames import CALL_OVERRIDE
+from thunder_amp._torch.frames import CALL_OVERRIDE, module_called_in
 from thunder_amp._torch.modules import plain_call_of
 
 Handler = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -35,9 +36,13 @@ class _Detour:
         self.module, self.users = module, 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or this_thread.handler is None:
+        if torch.compiler.is_dynamo_compiling():
             return plain_call_of(self.module)(*args, **kwargs)
-        return this_thread.handler(self.module, args, kwargs)
+        # A replica for `data_parallel` has a copy of the module's `__dict__`, and so this very detour.
+        module = module_called_in(sys._getframe(1), default=self.module)
+        if this_thread.handler is None or module is not self.module:
+            return plain_call_of(module)(*args, **kwargs)
+        return this_thread.handler(module, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the module has none

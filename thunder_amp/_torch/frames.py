@@ -11,6 +11,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 # An attribute that `nn.Module.__call__` calls, if it is set, in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 
+_CALLS_OVERRIDE = torch.nn.Module._wrapped_call_impl.__code__
 _CHECKPOINTS = vars(torch.utils.checkpoint)  # releases differ in which of its functions drives the generator
 _REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 _DISABLED = torch.compiler.disable(lambda: None).__code__
@@ -22,6 +23,11 @@ def outward(frame: FrameType | None, until: CodeType | None = None) -> Iterator[
     while frame is not None and frame.f_code is not until:
         yield frame
         frame = frame.f_back
+
+
+def module_called_in(frame: FrameType, default: torch.nn.Module) -> torch.nn.Module:
+    """The module whose `CALL_OVERRIDE` is being called from this frame, if that is the one of `nn.Module.__call__`."""
+    return frame.f_locals["self"] if frame.f_code is _CALLS_OVERRIDE else default
 
 
 def recomputations(frames: Sequence[FrameType]) -> Iterator[tuple[int, Any, str]]:
