@@ -58,7 +58,7 @@ def test_questions_about_the_process_are_asked_again():
         for seed, anomaly in ((1, False), (2, False), (2, True)):
             torch.manual_seed(seed)
             with torch.autograd.set_detect_anomaly(anomaly):
-                seen.append(fn(X)[:2])
+                seen.append(fn(X))
         return seen
 
     assert_like_eager(scenario)

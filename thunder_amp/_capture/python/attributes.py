@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import enum
+import logging
 import threading
 import types
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.guards import Guards, Source
 from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES, concrete, is_literal
-from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, within
+from thunder_amp._capture.python.native import is_interpreted, is_interpreted_class, is_known_package, within
 from thunder_amp._capture.python.reach import holds_fakes
 from thunder_amp._torch.dispatch import no_function_modes
 from thunder_amp._torch.modules import MODULE_MEMBERS
@@ -41,6 +43,11 @@ def find(kind: type, name: str, after: type | None = None) -> tuple[Any, type]:
     return MISSING, kind
 
 
+def plain_name(name: str) -> str:
+    """The name of an attribute goes into the guards' code, and may be given as the member of an enum."""
+    return str.__str__(name)
+
+
 def _of_class(kind: type, name: str) -> Any:
     return find(kind, name)[0]
 
@@ -61,6 +68,10 @@ def _can_change(kind: type) -> bool:
     return bool(kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE)
 
 
+def _is_users(kind: type) -> bool:
+    return _can_change(kind) and not (within(kind.__module__, ("torch",)) or is_known_package(kind.__module__))
+
+
 class TensorAttributes(NamedTuple):
     """The names that the function has set on a tensor which it computed. A fake has attributes of its own as well."""
 
@@ -72,7 +83,7 @@ class Attributes:
     def __init__(self, guards: Guards, effects: Effects, call: Callable[..., Any], created: dict[int, Any]) -> None:
         self._guards, self._effects, self._call, self._created = guards, effects, call, created
         self._namespaces: dict[int, Source] = {}
-        self._class_dicts: dict[type, str] = {}
+        self._class_dicts: dict[type, Any] = {}
 
     def guard_state(self, source: Source) -> None:
         """Native code may call the instance's methods, and so read any of its attributes."""
@@ -85,11 +96,17 @@ class Attributes:
         if kind.__hash__ is object.__hash__:  # its identity may show too
             self._guards.identity_matters(obj)
         self._guards.escape(self.namespace(obj), pin=True)
-        for base in kind.__mro__:
+        self._guards.escape(self.slots(obj), pin=True)
+
+    def slots(self, obj: Any) -> list[Any]:
+        """The values of those that are filled, guarded."""
+        values = []
+        for base in type(obj).__mro__:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
                     with contextlib.suppress(AttributeError):
-                        self._guards.escape(self._natively(obj, name), pin=True)
+                        values.append(self._natively(obj, name))
+        return values
 
     def of_class(self, kind: type, name: str, after: type | None = None) -> Any:
         """`find`, guarded."""
@@ -125,11 +142,14 @@ class Attributes:
         for kind in filter(_can_change, classes[: classes.index(owner)]):
             self._not_in_class(kind, name)
 
+    def _class_dict(self, kind: type) -> Source:
+        """`vars(kind)`, which is a new view at each look-up. The guards know one."""
+        return self._guards.adopt(self._class_dicts.setdefault(kind, vars(kind)), f"vars({kind.__qualname__})")
+
     def _not_in_class(self, kind: type, name: str) -> None:
-        if kind not in self._class_dicts:
-            self._class_dicts[kind] = self._guards.constant(vars(kind))
         if name not in self._guards.adopt(kind, kind.__qualname__).written:
-            self._guards.require(f"{name!r} not in {self._class_dicts[kind]}", f"{kind.__qualname__}.{name} now exists")
+            condition = f"{name!r} not in {self._class_dict(kind).variable}"
+            self._guards.require(condition, f"{kind.__qualname__}.{name} now exists")
 
     def _stays_visible(self, kind: type, name: str) -> None:
         """A property that is added to one of the user's classes would hide the instance's attribute."""
@@ -171,7 +191,9 @@ class Attributes:
         return namespace
 
     def _came_unseen(self, obj: Any) -> bool:
-        """Whether native code has given us an instance of an interpreted class that is older than this call."""
+        """Whether native code has given us an object whose attributes may change, and that is older than this call."""
+        if isinstance(obj, (enum.Enum, logging.Logger)):
+            return True
         if id(obj) in self._created or isinstance(obj, (*CONTAINERS, BaseException, torch.Tensor, type)):
             return False
         # One with fakes in it is new: a special method has made it, which C code such as `sum` has called.
@@ -190,11 +212,13 @@ class Attributes:
             return self._of_super(obj, name)
         if issubclass(kind, type):
             return self._of_type(obj, name)
-        if is_literal(obj) or kind is types.MethodType:
-            found = find(kind, name)[0]
-            if type(found) is property and is_interpreted(found.fget):  # of an enum, say
-                return self._bound(self.of_class(kind, name), obj, kind, name)
-            return getattr(obj, name)
+        if kind is types.MethodType:
+            return getattr(obj, name) if hasattr(kind, name) else self.get(obj.__func__, name)
+        if is_literal(obj) and not _is_users(find(kind, name)[1]):
+            value = getattr(obj, name)
+            if isinstance(obj, enum.Enum) and name == "value" and not is_literal(value):
+                self._guards.adopt(value, f"{kind.__name__}.{obj.name}.value")
+            return value
         if issubclass(kind, types.ModuleType):
             return self._of_module(obj, name)
         getter, owner = find(kind, "__getattribute__")
@@ -244,7 +268,9 @@ class Attributes:
         getter = find(descriptor, "__get__")[0]
         if getter is MISSING:
             return found
-        return self._call(getter, found, obj, kind) if is_interpreted(getter) else getter(found, obj, kind)
+        if is_interpreted(getter) or getter is property.__get__:
+            return self._call(getter, found, obj, kind)
+        return getter(found, obj, kind)
 
     def _natively(self, obj: Any, name: str) -> Any:
         """An attribute that C code holds or works out."""
@@ -281,12 +307,13 @@ class Attributes:
             return kind
         if name in ABOUT_MEMORY:
             return self._call(of_memory, tensor, name)
-        found = find(kind, name)[0]
+        found, owner = find(kind, name)
         if (source := self._guards.source(original)) is not None:
             if name == "grad":
                 with no_function_modes():
                     return self._guards.read(f"{source.variable}.grad", original.grad, f"{source.path}.grad")
-            if found is MISSING or is_interpreted(found) or is_interpreted(getattr(found, "fget", None)):
+            is_python = is_interpreted(found) or is_interpreted(getattr(found, "fget", None))
+            if found is MISSING or name == "__dict__" or is_python or _is_users(owner):
                 return self.get_plainly(original, name)
         return getattr(tensor, name)
 
@@ -298,9 +325,14 @@ class Attributes:
         return self._bound(found, None if obj is kind else obj, kind, name)
 
     def _of_type(self, kind: type, name: str) -> Any:
-        on_metaclass = find(type(kind), name)[0]
+        if name == "__dict__" and _can_change(kind) and id(kind) not in self._created:
+            return self._class_dict(kind).value
+        on_metaclass, owner = find(type(kind), name)
         if not hasattr(type(on_metaclass), "__set__") and (found := self.of_class(kind, name)) is not MISSING:
             return self._bound(found, None, kind, name)
+        if on_metaclass is not MISSING and _is_users(owner):
+            self._not_hidden(kind.__mro__, object, name)
+            return self._bound(self.of_class(type(kind), name), kind, type(kind), name)
         if is_interpreted(on_metaclass) or type(on_metaclass) is property:
             return self._bound(on_metaclass, kind, type(kind), name)
         if on_metaclass is MISSING and (fallback := self.special(kind, "__getattr__")) is not None:
@@ -319,7 +351,7 @@ class Attributes:
 
     def set(self, obj: Any, name: str, value: Any) -> None:
         """`setattr`, or `delattr` if the value is MISSING."""
-        obj = self._guards.original(obj)
+        obj, name = self._guards.original(obj), plain_name(name)
         hook = "__delattr__" if value is MISSING else "__setattr__"
         if (method := self.special(obj, hook)) is not None:
             self._call(method, obj, name, *(() if value is MISSING else (value,)))

@@ -23,7 +23,7 @@ _WRITES = _BLIND_WRITES | {
     *("__setitem__", "__delitem__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"),
 }
 _TAKE_ITERABLES = {
-    *("extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union", "sort"),
+    *("extend", "extendleft", "__iadd__", "update", "__init__", "__ior__", "union"),
     *("difference_update", "intersection_update", "symmetric_difference_update"),
 }
 _SEQUENCES = (list, tuple, deque)
@@ -54,11 +54,16 @@ def call_method(
     elif name in _TAKE_ITERABLES:
         as_mapping = isinstance(container, dict)
         args = tuple(machine.call(dict if as_mapping else list, arg) for arg in args)
-        kwargs = {key: machine.watched(arg) if name == "sort" else arg for key, arg in kwargs.items()}
+        if isinstance(container, (set, frozenset)):
+            guards.hashed(tuple(item for items in args for item in items))
         if source is not None and as_mapping:
             for key, value in dict(*args, **kwargs).items():
                 machine.effects.store(container, key, value)
             return container if name == "__ior__" else None
+    elif name == "sort":
+        kwargs = machine.with_watched_key(kwargs)
+        if kwargs.get("key") is None:
+            guards.escape(container, pin=True)
     elif name in _COMPARE_ITEMS:
         for value in args if name == "add" else (container, *args):
             guards.escape(value, pin=name.startswith("__") and not isinstance(container, (set, frozenset)))

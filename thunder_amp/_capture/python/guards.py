@@ -287,12 +287,12 @@ class Guards:
                 for item in list(items):
                     self.escape(item, pin=pin, _seen=seen)
         elif source is None:
-            return
+            if pin and is_dict_view(value):  # made inside, but its items may come from outside
+                self.escape(_items_in_view(value), pin=True)
         elif is_buffer(value):
             self._buffer(source)
-        elif kind in _VIEWS:
-            listed = "{}.items()" if kind is MappingProxyType else "{}"
-            items = tuple(value.items() if kind is MappingProxyType else value)
+        elif is_dict_view(value):
+            listed, items = "{}.items()" if kind is MappingProxyType else "{}", _items_in_view(value)
             if not source.contents_guarded:
                 source.contents_guarded = True
                 self.read(f"tuple({listed.format(source.variable)})", items, source.path)
@@ -383,6 +383,14 @@ class Guards:
             self.require(
                 f"len({{{identities}}}) == {len(self._distinct)}", "objects that were distinct are now the same"
             )
+
+
+def is_dict_view(value: Any) -> bool:
+    return issubclass(type(value), _VIEWS)
+
+
+def _items_in_view(view: Any) -> tuple[Any, ...]:
+    return tuple(view.items() if type(view) is MappingProxyType else view)
 
 
 def _numbers_in(literal: Any, path: str) -> dict[str, int | float]:

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import itertools
 import operator
 import sys
 import types
@@ -18,7 +17,7 @@ from thunder_amp._capture.python.attributes import Attributes, find
 from thunder_amp._capture.python.budget import Abandoned, TracingBudget
 from thunder_amp._capture.python.effects import Effects
 from thunder_amp._capture.python.frames import Frames
-from thunder_amp._capture.python.guards import Guards, Source
+from thunder_amp._capture.python.guards import Guards, Source, is_dict_view
 from thunder_amp._capture.python.journal import CONTAINERS, base_container
 from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookasides
@@ -44,7 +43,7 @@ _ITERATING = (
 )
 # Which of their arguments they only keep or hand back, and which keywords they do more with.
 _KEPT_ARGUMENT = {"repeat": 0, "defaultdict": 0, "fromkeys": 1, "reduce": 2}
-_USED_KEYWORDS = ("key", "func", "mycmp", "iterable", "data", "selectors")
+_USED_KEYWORDS = ("func", "mycmp", "iterable", "data", "selectors")
 _HASHES = ("_hashlib", "_blake2")
 # These call the functions that they are given.
 _CALLING_BACK = ("numpy", "scipy", "re", "json")
@@ -193,13 +192,14 @@ class Machine:
             kept = _KEPT_ARGUMENT.get(getattr(fn, "__name__", ""))
             args = tuple(arg if index == kept else self.watched(arg) for index, arg in enumerate(args))
             kwargs = {key: self.watched(arg) if key in _USED_KEYWORDS else arg for key, arg in kwargs.items()}
-        if (fn is map or fn is itertools.starmap) and args and isinstance(args[0], type):  # `watched` leaves classes
+            kwargs = self.with_watched_key(kwargs)
+        if fn is map and args and isinstance(args[0], type):  # `watched` leaves classes
             args = (self.callback(args[0]), *args[1:])
         if fn is set or fn is frozenset:
             args = tuple(self.call(list, arg) for arg in args)
             self.guards.hashed(tuple(args[0] if args else ()))
         for value in (fn, *args, *kwargs.values()):
-            self.guards.escape(value, pin=not iterating or (fn is sorted and "key" not in kwargs))
+            self.guards.escape(value, pin=not iterating)
         # A callback's own writes are recorded, and torch and the built-ins write into no argument.
         may_write = not (within(module, ("builtins", "torch")) or any(map(callable, (*args, *kwargs.values()))))
         with self.effects.refusing_writes((*args, *kwargs.values()) if may_write else ()):
@@ -228,8 +228,21 @@ class Machine:
         self.guards.callbacks[call] = fn
         return call
 
+    def with_watched_key(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for a built-in such as `sorted`, which compares the results of its `key`."""
+        if not callable(kwargs.get("key")):
+            return kwargs
+        key = self.callback(kwargs["key"])
+
+        def watched_key(item: Any) -> Any:
+            result = key(item)
+            self.guards.escape(result, pin=True)
+            return result
+
+        return {**kwargs, "key": watched_key}
+
     def watched(self, value: Any) -> Any:
-        """An argument for a built-in such as `zip`, `dict` or `sorted`, made so that we see the Python that it runs."""
+        """An argument for a built-in such as `zip` or `map`, made so that we see the Python that it runs."""
         kind = type(value)
         if is_literal(value) or issubclass(kind, (torch.Tensor, type)):
             return value
@@ -264,7 +277,9 @@ class Machine:
 
     def reveal(self, value: Any) -> None:
         """Native code reads the items of `value`, but does not look into them."""
-        if not isinstance(value, CONTAINERS):
+        if is_dict_view(value):
+            self.guards.escape(value)
+        elif not isinstance(value, CONTAINERS):
             self.guards.escape(value, pin=True)
         elif (source := self.guards.source(value)) is not None:
             self.guards.contents(source)

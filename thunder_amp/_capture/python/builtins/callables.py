@@ -1,21 +1,27 @@
 """Objects whose C code calls a function that they hold."""
 
+import contextlib
 import functools
 import operator
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from thunder_amp._capture.python.guards import Source
 from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
+from thunder_amp._capture.python.native import is_interpreted_class
 from thunder_amp._capture.python.reach import holds_fakes, may_reach_fakes
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import leaves
 from thunder_amp._state import AutocastState
 from thunder_amp._unobserved import real_tensors
+
+_DISPATCH = functools.singledispatch(print).dispatch.__code__
 
 
 class Callables:
@@ -32,6 +38,10 @@ class Callables:
             return self._make_cached
         if fn is getattr(operator, "call", MISSING):  # Python 3.10 has none
             return self._machine.call
+        if kind is types.FunctionType and fn.__code__ is _DISPATCH and (source := self._guards.source(fn)):
+            return functools.partial(self._dispatch, source)
+        if kind.__name__.endswith("GenericAlias") and _is_class_to_interpret(getattr(fn, "__origin__", None)):
+            return functools.partial(self._construct_generic, fn)
         if kind is weakref.ref:
             return functools.partial(self._dereference, fn)
         if kind.__name__.endswith("FunctionWrapper") and hasattr(fn, "_self_wrapper"):
@@ -101,10 +111,28 @@ class Callables:
     def _has_stored_fakes(self) -> bool:
         return holds_fakes([effect.args for effect in self._machine.effects.log], self._guards)
 
+    def _construct_generic(self, alias: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`Box[int](...)`."""
+        if (source := self._guards.source(alias)) is not None:
+            self._guards.pin(source)
+        obj = self._machine.call(alias.__origin__, *args, **kwargs)
+        with contextlib.suppress(AttributeError):
+            self._attributes.set(obj, "__orig_class__", alias)
+        return obj
+
+    def _dispatch(self, dispatch: Source, cls: type) -> Any:
+        """What a `singledispatch` function runs for this class. The guard asks again."""
+        code = f"{dispatch.variable}({self._guards.constant(cls)})"
+        return self._guards.read(code, dispatch.value(cls), f"the function registered for {cls.__name__}", pin=True)
+
     def _dereference(self, reference: weakref.ref[Any]) -> Any:
         if (source := self._guards.source(reference)) is None:
             return reference()
         return self._guards.read(f"{source.variable}()", reference(), f"{source.path}()")
+
+
+def _is_class_to_interpret(value: Any) -> bool:
+    return isinstance(value, type) and is_interpreted_class(value)
 
 
 def _call_in(autocast: AutocastState, grad_enabled: bool, ask: Callable[[], Any]) -> Any:

@@ -1,10 +1,11 @@
-"""Environment variables, context variables and imports."""
+"""Environment variables, context variables, imports and the recursion limit."""
 
 import contextvars
 import functools
 import importlib
 import operator
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ class Environment:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._guards = machine, machine.guards
         self._context_before: dict[contextvars.ContextVar[Any], Any] = {}
+        self._recursion_limit = sys.getrecursionlimit()  # the interpreter raises it for its own frames
 
     def table(self) -> dict[Any, Lookaside]:
         return {
@@ -33,6 +35,7 @@ class Environment:
             contextvars.ContextVar.reset: self._context_reset,
             __import__: functools.partial(_import, __import__),
             importlib.import_module: functools.partial(_import, importlib.import_module),
+            sys.getrecursionlimit: self._callers_recursion_limit,
             os.getenv: self._environment,
             type(os.environ).get: self._mapping_get,
             type(os.environ).__getitem__: self._environment_item,
@@ -49,6 +52,8 @@ class Environment:
             code = f"{source.variable}.get({self._guards.constant(MISSING)})"
             if value is MISSING:
                 self._guards.require(f"{code} is {self._guards.constant(MISSING)}", f"{source.path} is now set")
+                if not default:  # the variable's own may be an object that changes
+                    self._guards.read(f"{source.variable}.get()", variable.get(), f"{source.path}.get()")
             else:
                 self._guards.read(code, value, f"{source.path}.get()")
         return variable.get(*default)
@@ -60,8 +65,13 @@ class Environment:
     def _context_reset(self, variable: contextvars.ContextVar[Any], token: Any) -> None:
         variable.reset(token)  # a token from outside belongs to another context, and fails
 
+    def _callers_recursion_limit(self) -> int:
+        self._machine.questions.ask(sys.getrecursionlimit, (), {})
+        return self._recursion_limit
+
     def _environment(self, key: str, default: Any = None) -> Any:
-        value = self._guards.read(f"{self._guards.constant(os.environ)}.get({key!r})", os.environ.get(key), f"${key}")
+        code = f"{self._guards.constant(os.environ)}.get({self._guards.constant(key)})"
+        value = self._guards.read(code, os.environ.get(key), f"${key}")
         return default if value is None else value
 
     def _mapping_get(self, mapping: Any, key: Any, default: Any = None) -> Any:

@@ -82,6 +82,8 @@ class Introspection:
     def _dir(self, *args: Any) -> list[str]:
         if not args:
             return sorted(self._variables())
+        if isinstance(args[0], type):
+            return list(self._machine.questions.ask(dir, args, {}))
         self._machine.reveal(self._attributes.namespace(args[0]))
         return dir(args[0])
 

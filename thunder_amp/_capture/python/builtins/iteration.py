@@ -42,6 +42,8 @@ class Iteration:
     def table(self) -> dict[Any, Lookaside]:
         return {
             bool: self._truth,
+            operator.truth: self._truth,
+            operator.not_: lambda value: not self._truth(value),
             len: self._len,
             iter: self._iter,
             next: self._next,
@@ -65,8 +67,7 @@ class Iteration:
         return None
 
     def _refuse_weak_container(self, value: Any) -> None:
-        source, stack = self._guards.source(value), self._machine.frames.stack
-        if source is not None and not (stack and stack[-1].globals is vars(functools)):  # singledispatch's cache
+        if (source := self._guards.source(value)) is not None:
             raise unguardable(f"the items of {source.path}, a {type(value).__name__}")
 
     def _special(self, obj: Any, name: str, *args: Any) -> Any:
@@ -133,7 +134,10 @@ class Iteration:
             return {**dict(dict.items(source) if type(source) is dict else source.items()), **more}
         if hasattr(type(source), "keys"):
             return {**self._machine.call(polyfills.mapping_to_dict, source), **more}
-        return dict([self._collect(tuple, pair) for pair in self._collect(list, source)], **more)
+        pairs = [self._collect(tuple, pair) for pair in self._collect(list, source)]
+        for pair in pairs:
+            self._guards.hashed(pair[:1])
+        return dict(pairs, **more)
 
     def _contains(self, container: Any, item: Any) -> bool:
         if find(type(container), "__contains__")[0] is MISSING:

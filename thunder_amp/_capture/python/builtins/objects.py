@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from thunder_amp._capture.python.attributes import plain_name
+from thunder_amp._capture.python.journal import CONTAINERS
 from thunder_amp._capture.python.literals import MISSING, NUMBER_TYPES
 from thunder_amp._capture.python.lookaside import Lookaside
 from thunder_amp._capture.python.machine import Machine
@@ -42,6 +44,10 @@ class Objects:
             object.__init__: lambda *_, **__: None,
             object.__new__: self._new,
             object.__reduce_ex__: self._reduce,
+            property.__get__: self._get_property,
+            property.__set__: lambda prop, obj, value: self._call_accessor(prop, "fset", obj, value),
+            property.__delete__: lambda prop, obj: self._call_accessor(prop, "fdel", obj),
+            type.__subclasses__: self._subclasses,
             type.__call__: self._machine.construct,
             type: self._type,
             isinstance: self._isinstance,
@@ -56,7 +62,7 @@ class Objects:
 
     def _getattr(self, obj: Any, name: str, *default: Any) -> Any:
         try:
-            return self._attributes.get(obj, name)
+            return self._attributes.get(obj, plain_name(name))
         except AttributeError:
             if default:
                 return default[0]
@@ -69,8 +75,31 @@ class Objects:
 
     def _reduce(self, obj: Any, protocol: int) -> Any:
         """`copy` takes an object's state through this."""
-        self._machine.reveal(self._attributes.namespace(obj))
+        attributes = self._attributes
+        if (method := attributes.special(obj, "__reduce__")) is not None:
+            return self._machine.call(method, obj)
+        namespace, slots = attributes.namespace(obj), attributes.slots(obj)
+        self._machine.reveal(namespace)
+        if isinstance(obj, CONTAINERS):
+            self._machine.reveal(obj)
+        # It runs natively. That of a module only copies the namespace.
+        if attributes.special(obj, "__getstate__") not in (None, torch.nn.Module.__getstate__):
+            self._guards.escape((namespace, slots), pin=True)
         return object.__reduce_ex__(obj, protocol)
+
+    def _get_property(self, prop: property, obj: Any, kind: type | None = None) -> Any:
+        return prop if obj is None else self._call_accessor(prop, "fget", obj)
+
+    def _call_accessor(self, prop: property, name: str, *args: Any) -> Any:
+        if (accessor := self._attributes.get(prop, name)) is None:
+            raise AttributeError(f"the property has no {name}")
+        return self._machine.call(accessor, *args)
+
+    def _subclasses(self, kind: type) -> list[type]:
+        found: list[type] = type.__subclasses__(kind)
+        code = f"type.__subclasses__({self._guards.constant(kind)})"
+        self._guards.contents(self._guards.alias(code, found, f"{kind.__name__}.__subclasses__()"))
+        return list(found)
 
     def _make_class(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._guards.escape((args, kwargs))

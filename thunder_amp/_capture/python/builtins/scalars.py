@@ -23,7 +23,7 @@ _CONVERSIONS: dict[Any, str] = {
     hash: "__hash__",
     operator.index: "__index__",
 }
-_OPERATORS = [*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC)]
+_OPERATORS = [*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC), "eq", "ne", "lt", "le", "gt", "ge"]
 _MATH = [
     getattr(math, name)
     for name in """sqrt pow exp expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs
@@ -71,10 +71,8 @@ class Scalars:
             return symbolic(*args)  # a comparison would be guarded
         if len(args) == 1:
             args = (self._machine.call(list, args[0]),)
-        if kwargs.get("key") is not None:
-            kwargs["key"] = self._machine.callback(kwargs["key"])
         self._guards.escape(args, pin=kwargs.get("key") is None)
-        return fn(*args, **kwargs)
+        return fn(*args, **self._machine.with_watched_key(kwargs))
 
     def _sum(self, iterable: Any, /, *args: Any, **kwargs: Any) -> Any:
         items = self._machine.call(list, iterable)
