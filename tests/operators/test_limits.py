@@ -29,6 +29,21 @@ def test_a_sparse_input():
         unfused(lambda x: x * 2, fullgraph=True)(torch.eye(3).to_sparse())
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.nested.nested_tensor([x, x[:1]]),
+        lambda x: torch.nested.as_nested_tensor([x, x[:1]]),
+        lambda x: x.to_mkldnn(),
+        lambda x: (x * 2).as_subclass(type("Own", (torch.Tensor,), {})),
+    ],
+)
+def test_a_tensor_that_cannot_be_fake(make):
+    with pytest.raises(UnsupportedError, match=r"test_limits.py:\d+"):
+        unfused(make, fullgraph=True)(torch.ones(2, 2))
+
+
 @pytest.mark.skipif(not hasattr(torch._C.TensorBase, "names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
 def test_named_dimensions():

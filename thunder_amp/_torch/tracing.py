@@ -22,6 +22,7 @@ __all__ = [
     "exit_autocast",
     "first_name_of",
     "infer_size",
+    "is_about_fakes",
     "is_all_true",
     "marked_dims",
     "pack_padded_sequence",
@@ -47,6 +48,13 @@ set_neg = torch._C._set_neg
 def first_name_of(symbol: torch.SymInt) -> str:
     """The one that it was made with. Torch may since have found it equal to another, or to a constant."""
     return str(symbol.node._expr)
+
+
+def is_about_fakes(error: BaseException) -> bool:
+    """Whether torch has raised it only because a tensor is fake."""
+    return isinstance(error, RuntimeError) and (
+        type(error).__module__ == FakeTensor.__module__ or FakeTensor.__name__ in str(error)
+    )
 
 
 def marked_dims(tensor: torch.Tensor) -> set[int]:

@@ -23,8 +23,9 @@ from thunder_amp._capture.python.literals import MISSING, concrete, is_literal
 from thunder_amp._capture.python.lookaside import Lookasides
 from thunder_amp._capture.python.native import LIBRARIES, Origin, home, is_interpreted, is_stateful, origin_of, within
 from thunder_amp._capture.python.questions import Questions
-from thunder_amp._errors import UnsupportedError, value_needed
+from thunder_amp._errors import UnsupportedError, summary, value_needed
 from thunder_amp._ir import Site
+from thunder_amp._torch.tracing import is_about_fakes
 
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -90,6 +91,8 @@ class Machine:
             self.failure = error.error
         elif isinstance(error, UnsupportedError):
             self.failure = error
+        elif is_about_fakes(error):
+            self.failure = UnsupportedError(f"Fake tensors cannot follow this call ({summary(error)}).")
 
     def fail(self, error: UnsupportedError, site: Site) -> NoReturn:
         """For a cause that shows only after the function has returned."""

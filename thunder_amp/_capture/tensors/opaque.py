@@ -196,6 +196,8 @@ def record(
         if not all(x is None or isinstance(x, torch.Tensor) for x in results):
             raise value_dependent from cause
         tensors = [x for x in results if x is not None]
+        if any(x.layout is not torch.strided or x.is_nested for x in tensors):
+            raise UnsupportedError(f"{name} makes a tensor that is not dense, which cannot be traced.") from cause
         call.written = [index for index, x in enumerate(samples) if write_count(x) != counts[index]]
         if (call.written and any(needs_grad)) or any(shares_memory(x, y) for x in samples for y in tensors):
             raise UnsupportedError(
