@@ -70,6 +70,7 @@ def test_logging_and_warnings_happen_once_in_each_call(falls_back, caplog):
         caplog.clear()
         with caplog.at_level(logging.INFO, __name__), pytest.warns(UserWarning) as caught:
             compiled(X), compiled(X + 1)
+        assert count_warnings(caught, "runs eagerly") == (falls_back and jit is unfused)
         records = [(x.getMessage(), x.lineno, x.funcName) for x in caplog.records if x.name == __name__]
         return records, [(x.filename, x.lineno) for x in caught if str(x.message) == "careful"]
 
