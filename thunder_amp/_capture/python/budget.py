@@ -1,6 +1,7 @@
 """How long tracing may go on."""
 
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 from thunder_amp._capture.python.native import within
@@ -22,13 +23,20 @@ class Abandoned(BaseException):
         self.error = UnsupportedError(f"It is too large to trace: {cause}.")
 
 
+@dataclass
+class _Loop:
+    iterator: Any  # holding it keeps its id from being reused
+    calls_before: int
+    iterations_before: int
+    items_taken: int = 0
+
+
 class TracingBudget:
     """Its methods are called where the interpreter can safely be stopped, so Ctrl-C takes effect in them too."""
 
     def __init__(self) -> None:
         self._calls = self._iterations = 0
-        # By the iterator's id: the iterator, the items taken from it, and `_calls` and `_iterations` at its first.
-        self._loops: dict[int, tuple[Any, int, int, int]] = {}
+        self._loops: dict[int, _Loop] = {}  # by the iterator's id
 
     def call(self) -> None:
         deliver_interrupt()
@@ -51,13 +59,13 @@ class TracingBudget:
         is_native = within(type(iterator).__module__, ("builtins", "thunder_amp"))
         if not is_native or not hasattr(iterator, "__length_hint__"):
             return
-        _, count, calls, iterations = self._loops.get(id(iterator), (iterator, 0, self._calls, self._iterations))
-        self._loops[id(iterator)] = iterator, count + 1, calls, iterations
-        if count == _SAMPLE:
+        loop = self._loops.setdefault(id(iterator), _Loop(iterator, self._calls, self._iterations))
+        loop.items_taken += 1
+        if loop.items_taken == _SAMPLE + 1:
             samples_left = operator.length_hint(iterator) / _SAMPLE
-            if (self._calls - calls) * samples_left > MOST_CALLS:
+            if (self._calls - loop.calls_before) * samples_left > MOST_CALLS:
                 self._abandon(f"this loop would make more than {MOST_CALLS:,} torch calls")
-            if (self._iterations - iterations) * samples_left > MOST_ITERATIONS:
+            if (self._iterations - loop.iterations_before) * samples_left > MOST_ITERATIONS:
                 self._abandon(f"its loops would run more than {MOST_ITERATIONS:,} times")
 
     def _abandon(self, cause: str) -> None:

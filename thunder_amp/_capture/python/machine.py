@@ -42,8 +42,9 @@ _ITERATING = (
     "_heapq",
     "_bisect",
 )
-# Which of their arguments they only keep or hand back, and which keywords they do more with.
+# The position of an argument that they only keep or hand back.
 _KEPT_ARGUMENT = {"repeat": 0, "defaultdict": 0, "fromkeys": 1, "reduce": 2}
+# The keywords that they call or iterate over, besides `key`.
 _USED_KEYWORDS = ("func", "mycmp", "iterable", "data", "selectors")
 _HASHES = ("_hashlib", "_blake2")
 # These call the functions that they are given.

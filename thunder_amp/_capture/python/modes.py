@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
@@ -33,10 +33,16 @@ class _DispatchMode(TorchDispatchMode):
         return self._handler(*args)
 
 
+class _Entered(NamedTuple):
+    base: Any  # torch's class of modes
+    mode: Any
+    on_stack: Any  # the mode, or what stands in for it
+
+
 class EnteredModes:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._entered: list[tuple[Any, Any, Any]] = []  # torch's base class, the mode, and what stands for it
+        self._entered: list[_Entered] = []
 
     def table(self) -> dict[Any, Lookaside]:
         table: dict[Any, Lookaside] = {}
@@ -59,13 +65,13 @@ class EnteredModes:
         else:
             machine.guards.escape(mode, pin=True)
         base.__enter__(entered)
-        self._entered.append((base, mode, entered))
+        self._entered.append(_Entered(base, mode, entered))
         return mode
 
     def _exit(self, base: Any, mode: Any, *error: Any) -> None:
-        if not self._entered or self._entered[-1][1] is not mode:
+        if not self._entered or self._entered[-1].mode is not mode:
             raise UnsupportedError("It leaves a mode that is not the last one that it entered.")
-        base.__exit__(self._entered.pop()[2], *error)
+        base.__exit__(self._entered.pop().on_stack, *error)
 
     @contextlib.contextmanager
     def left_again(self) -> Iterator[None]:
@@ -76,4 +82,5 @@ class EnteredModes:
                 raise UnsupportedError("It returns inside a mode that it has entered.")
         finally:
             while self._entered:
-                self._exit(*self._entered[-1][:2], None, None, None)
+                last = self._entered[-1]
+                self._exit(last.base, last.mode, None, None, None)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+_MATCHES_ITSELF = 1 << 22  # the flag of a type such as int, as in `case int(n)`
+
 
 def mapping_to_dict(mapping: Any) -> dict[Any, Any]:
     return {key: mapping[key] for key in mapping.keys()}
@@ -47,7 +49,7 @@ def match_class(subject: Any, kind: Any, names: tuple[str, ...], positional: int
     if not isinstance(subject, kind):
         return None
     by_position = getattr(kind, "__match_args__", None)
-    matches_itself = by_position is None and kind.__flags__ & (1 << 22)  # as in `case int(n)`
+    matches_itself = by_position is None and kind.__flags__ & _MATCHES_ITSELF
     if positional > (1 if matches_itself else len(by_position or ())):
         raise TypeError(f"{kind.__name__}() does not accept {positional} positional sub-patterns")
     itself = (subject,) if matches_itself and positional else ()

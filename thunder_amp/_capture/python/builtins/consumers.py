@@ -1,4 +1,4 @@
-"""Built-ins that look into the items which they take from an iterable. Those of an iterator are not guarded yet."""
+"""Built-ins that look into the items which they take from an iterable, which nothing else would guard."""
 
 import functools
 import itertools
