@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 
 import thunder_amp
 from tests.cuda import launches
-from tests.cuda.support import needs_cuda, needs_nvfuser, needs_triton, randn
+from tests.cuda.support import EXECUTORS, needs_cuda, needs_nvfuser, needs_triton, randn
 from tests.helpers import ROUNDED, assert_like_eager, assert_same, gradients, regions
 from thunder_amp._fusion import selection
 from thunder_amp.executors import nvfuser
@@ -96,14 +96,41 @@ def test_triton_divides_exactly_and_keeps_subnormal_numbers():
     assert "div_rn(" in source and "'disable_ftz': False" not in source
 
 
-@needs_triton
+@pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.filterwarnings("error:.*could not compile")
-def test_triton_does_not_round_a_varying_number_to_the_tensors_dtype():
-    fn = thunder_amp.jit(lambda x, n: torch.stack([x / n, x * (1 / n), x - n]), executors=["inductor"])
+def test_arithmetic_does_not_round_a_varying_number_to_the_tensors_dtype(executor):
+    fn = thunder_amp.jit(lambda x, n: torch.stack([x / n, x * (1 / n), x - n]), executors=[executor])
     x = torch.full((8,), 60_000.0)
     fn(x.half().cuda(), 2)
     expected = torch.stack([x / 120_000, x / 120_000, x - 120_000]).half()
     assert_same(fn(x.half().cuda(), 120_000).cpu(), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("error:.*could not compile")
+def test_a_comparison_rounds_its_number_to_the_tensors_dtype(dtype, executor):
+    def compare(x, n):
+        return torch.stack([x == 0.1, x >= 0.7, x <= 0.3, x != -1e4, x == -1e9, x == n, x < n, x > 1 / n])
+
+    def scenario(jit):
+        fn, x = jit(compare, executors=[executor]), torch.tensor([0.1, 0.7, 0.3, -1e4, -1e9, 2049, 2051, 1 / 2051])
+        return [fn(x.to(dtype).cuda(), n) for n in (2, 2049, 2051)]
+
+    assert_like_eager(scenario, thunder_amp.jit, tolerance=0)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("shape", [(), (8,)], ids=str)
+@pytest.mark.filterwarnings("error:.*could not compile")
+def test_a_tensor_is_rounded_to_the_dtype_of_the_op_that_reads_it(shape, executor):
+    """That holds for one without dimensions too. On the CPU it may not, so the stand-in's eager is no guide."""
+
+    def combine(x, y):
+        return torch.stack([x * y, y / x, x - y, (x == y).to(x.dtype)])
+
+    x, y = torch.arange(296.0, 312, 2).bfloat16().cuda(), torch.full(shape, 303 if shape else 303.0).cuda()
+    assert_same(thunder_amp.jit(combine, executors=[executor])(x, y), combine(x, y.bfloat16()), tolerance=0)
 
 
 @needs_triton

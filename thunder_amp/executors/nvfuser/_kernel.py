@@ -14,6 +14,7 @@ from thunder_amp._torch.copy_on_write import sparing_marks
 from thunder_amp._torch.storage import reinterpret, shares_memory, storage_of
 from thunder_amp.executors.nvfuser._define import define
 from thunder_amp.executors.nvfuser._lower import PrimCall, lower
+from thunder_amp.executors.nvfuser._operands import WithRoundedOperands
 from thunder_amp.executors.nvfuser._sizes import evaluator, is_symbolic
 
 _VIEWS = {PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.TRANSPOSE, PrimIDs.SQUEEZE, PrimIDs.SHALLOW_COPY}
@@ -27,9 +28,10 @@ class Kernel:
 
     def __init__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
         expected = [node.meta["val"] for node in leaves(graph.graph.output_node().args)]
+        run = WithRoundedOperands(graph).run
         # A decomposition may choose another dtype for a result than the op itself.
         steps, results, assertions = lower(
-            lambda *args: [y.to(x.dtype) for x, y in zip(expected, graph(*args), strict=True)], inputs
+            lambda *args: [y.to(x.dtype) for x, y in zip(expected, run(*args), strict=True)], inputs
         )
         # A fusion cannot stop at an assertion. So it returns the flag, and torch's kernel asserts that.
         flags, self._messages = [flag for flag, _ in assertions], [message for _, message in assertions]
