@@ -66,3 +66,12 @@ def test_the_shift_of_relative_attention_stays_outside_the_kernels():
     assert_like_eager(scenario, thunder_amp.jit)
     fused = [op.target for region in regions(thunder.last_traces(made[-1])[-1]) for op in region.subsymbols]
     assert torch.ops.aten._softmax.default in fused and torch.ops.aten.view.default not in fused
+
+
+def test_a_slice_that_was_whole_when_its_bound_became_a_symbol():
+    def scenario(jit):
+        fn = jit(lambda x, width: (x * 2)[:, :width].relu_())
+        results = [fn(torch.randn(4, 8), width) for width in (3, 8, 5)]
+        return results, [y.stride() for y in results]
+
+    assert_like_eager(scenario)

@@ -112,6 +112,10 @@ def _example(size: Size) -> int:
     return _UNKNOWN_SIZE if size.example is None else size.example
 
 
+def _symbols(size: Size) -> set[str]:
+    return set() if isinstance(size, int) else set(size.symbols)
+
+
 @dataclass(frozen=True)
 class TensorMeta:
     """A tensor without its data, as eager would lay it out."""
@@ -160,7 +164,16 @@ class TensorMeta:
 
     @property
     def dense(self) -> bool:
-        return self.strided and is_dense(self.example_shape, tuple(map(_example, self.strides)))
+        if not (self.strided and is_dense(self.example_shape, tuple(map(_example, self.strides)))):
+            return False
+        # `x[:, :k]` has no gaps in a call where `k` is the whole width. But its stride does not vary with `k`.
+        dims = [(stride, size) for stride, size in zip(self.strides, self.shape, strict=True) if size != 1]
+        inner_symbols: set[str] = set()
+        for stride, size in sorted(dims, key=lambda dim: tuple(map(_example, dim))):
+            if _symbols(stride) != inner_symbols:
+                return False
+            inner_symbols |= _symbols(size)
+        return True
 
     def evaluate(self, symbols: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         """The shape and the strides, given the symbols' values."""
