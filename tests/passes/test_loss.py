@@ -132,6 +132,13 @@ def test_tied_weights_and_changing_lengths():
     assert "blocked_softmax_backward" in lines(made[-1])[1] and "tied_gradient" in lines(made[-1])[1]
 
 
+def test_a_changing_length_that_leaves_one_position():
+    def loss(logits, labels):
+        return flat()(logits[:, :-1], labels[:, 1:])
+
+    assert_like_eager(train([], loss, lengths=(9, 2, 5)), partitioned, ONE_ROUNDING)
+
+
 def test_a_float16_loss_is_scaled_before_its_gradient_is_rounded():
     """Unscaled, nearly all of the logits' gradient would be below float16's least number."""
     tiny = lambda z, y: flat()(z, y) / 4096  # noqa: E731

@@ -84,7 +84,14 @@ class _Rewriter:
         columns = _rows.target_columns(build, self._nll.target, self._classes)
         self._target = self._spread(build, columns, _softmax.DROPPED)
         self._as_one_class = _rows.as_one_class(build, self._nll, self._classes)
-        self._logits = build.reshape(loss.logits, (self._count, self._classes))
+        self._logits = self._as_matrix(loss.logits)
+
+    def _as_matrix(self, logits: Value) -> Value:
+        build, meta = self._build, logits.meta
+        if len(meta.shape) != 2 and not meta.contiguous:  # `reshape` would copy for some sizes, and view for others
+            copy = build.value(meta.shape, meta.dtype)
+            logits = build.call(aten.clone.default, (logits,), copy, kwargs={"memory_format": torch.contiguous_format})
+        return build.reshape(logits, (self._count, self._classes))
 
     def _builder(self, op: Op) -> Builder:
         """For the lines that take the place of `op`."""
