@@ -82,9 +82,15 @@ def train(made, loss, dtype=torch.bfloat16, scale=1.0, lengths=(9,), ignored=-10
         model, seen = Model(loss, **options), []
         made.append(jit(model))
         for length in lengths:
+            tokens, labels = batch(length, ignored)
             with torch.autocast("cpu", dtype):
-                value, logits = made[-1](*batch(length, ignored))
-            seen.append((value, logits, gradients(value * scale, *model.parameters())))
+                value, logits = made[-1](tokens, labels)
+            of_head, *others = gradients(value * scale, model.head.weight, *model.parameters())
+            seen.append((value, logits, others))
+            # The rows of absent classes hold the softmax's share alone, which is too small to show beside a label's.
+            # Eager's bfloat16 `log_softmax` rounds on the way, which moves that share by a few percent.
+            if loss is not LOSSES["smoothed after a rounded log_softmax"]:
+                seen.append(of_head[~torch.isin(torch.arange(CLASSES), torch.cat([tokens, labels]))])
         return seen
 
     return scenario
@@ -334,6 +340,7 @@ def test_a_float16_gradient_is_finite_though_its_share_of_some_rows_is_not(in_ba
         return weight.grad
 
     assert_like_eager(scenario, partitioned, 2**-9)
+    assert in_bands
 
 
 def test_nothing_is_guessed_under_hooks_on_saved_tensors(in_bands):
@@ -393,6 +400,7 @@ def test_guessed_gradients_serve_a_retained_graph_and_two_forwards(in_bands):
         return [p.grad for p in model.parameters()]
 
     assert_like_eager(scenario, partitioned, 1e-5)
+    assert in_bands
 
 
 def test_bands_raise_for_a_class_out_of_range_and_give_nan_for_no_labels(in_bands):
