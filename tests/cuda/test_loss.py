@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_amp
-from tests.cuda import launches
+from tests.cuda import launches, standin
 from tests.cuda.support import EXECUTORS, needs_cuda, randn
 from tests.helpers import ROUNDED, assert_like_eager, gradients
 from thunder_amp._transforms.loss import _blocks
@@ -88,3 +88,19 @@ def test_few_classes_with_ignored_rows(reduction, executor):
         return results
 
     assert_like_eager(scenario, thunder_amp.jit, ROUNDED)
+
+
+@pytest.mark.skipif(not standin.is_active(), reason="on a GPU a failed assertion ends the process's use of CUDA")
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("classes", [10, CLASSES], ids=["few classes", "blocked"])
+def test_a_class_out_of_range_stops_a_warm_call(classes, executor, monkeypatch):
+    monkeypatch.setitem(_blocks.BLOCK_ELEMENTS, "cuda", 16000)
+    head, x, labels = nn.Linear(32, classes).cuda(), randn(32, 32), torch.randint(classes, (32,))
+    compiled = thunder_amp.jit(lambda x, y: F.cross_entropy(head(x).float(), y), executors=[executor])
+    with torch.autocast("cuda", torch.bfloat16):
+        for _ in range(2):
+            compiled(x, labels.cuda())
+        for wrong in (classes, -1):
+            labels[5] = wrong
+            with pytest.raises((RuntimeError, IndexError), match="out of bounds"):
+                compiled(x, labels.cuda())
