@@ -23,6 +23,14 @@ def test_masks_and_the_generator_are_eagers(spent, probability):
     assert ours == draws(lambda count: torch.empty(count).bernoulli_(probability))
 
 
+def test_our_kernel_draws_the_masks_wherever_torch_compares_uniform_doubles():
+    """A faulty kernel is refused when it is loaded, and then the test above compares torch with itself."""
+    first, second = (torch.Generator().manual_seed(0) for _ in range(2))
+    uniform = torch.rand(1000, dtype=torch.float64, generator=first)
+    torchs = torch.empty(1000, dtype=torch.bool).bernoulli_(0.7, generator=second)
+    assert (dropout._kernel() is not None) == torch.equal(torchs, uniform < 0.7)
+
+
 @pytest.mark.parametrize("jit", [partitioned, pytest.param(thunder_amp.jit, marks=pytest.mark.slow)])
 def test_dropout_saves_a_byte_for_each_element(jit):
     made = []
