@@ -50,6 +50,11 @@ def warm(model):
     return model
 
 
+def assert_buffers_are_kept():
+    """For a test that would also pass if each tensor got fresh memory."""
+    assert thunder_amp.cache_info().buffer_bytes > 0
+
+
 def test_blocks_never_overlap_and_holes_close_up():
     generator, holes, blocks = random.Random(0), placement.Holes(1000), {}
     for _ in range(3000):
@@ -86,6 +91,8 @@ def test_what_is_still_held_is_never_overwritten():
             loss.backward()
             held.append(torch.from_numpy(model[2].weight.grad.numpy()))
             model.zero_grad()
+        if compiled is not model:
+            assert_buffers_are_kept()
         thunder_amp.clear_cache()
         warm(compiled)
         return [(*x[:2], torch.empty(0, dtype=x[0].dtype).set_(x[2]), x[3]) if type(x) is tuple else x for x in held]
@@ -102,6 +109,7 @@ def test_threads_get_memory_of_their_own():
 
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(lambda x: run(compiled, x), batches))
+    assert_buffers_are_kept()
     assert_same(results, [run(compiled, x) for x in batches], 0)
 
 
@@ -110,6 +118,7 @@ def test_a_result_is_an_ordinary_tensor():
     with torch.no_grad():
         for _ in range(4):
             expected = forward(compiled, x=x).clone()
+        assert_buffers_are_kept()
         doubled = forward(compiled, x=x * 2).clone()
         shared = forward(compiled, x=x).share_memory_()
         other_process = torch.empty(0, dtype=shared.dtype).set_(
@@ -126,6 +135,7 @@ def test_a_result_is_an_ordinary_tensor():
 def test_a_gradient_has_a_storage_of_its_own():
     model = warm(partitioned(mlp()))
     forward(model).sum().backward()
+    assert_buffers_are_kept()
     grad = model[0].weight.grad
     assert grad.untyped_storage().nbytes() == grad.nbytes and grad._base is None
     assert_same(copy.deepcopy(grad), grad, 0)
@@ -147,6 +157,7 @@ def test_changing_shapes_need_no_more_than_the_largest():
     model = partitioned(mlp())
     for rows in (500, 1024, 1024, 1024, 1024):
         step(model, rows)
+    assert_buffers_are_kept()
     largest = thunder_amp.cache_info().bytes
     for rows in random.Random(0).sample(range(300, 1024), 30):
         step(model, rows)
@@ -157,6 +168,7 @@ def test_collected_results_do_not_grow_the_buffers():
     model, results = partitioned(mlp()), []
     with torch.no_grad():
         sizes = [(results.append(forward(model)), thunder_amp.cache_info().bytes)[1] for _ in range(30)]
+    assert_buffers_are_kept()
     assert sizes[-1] == sizes[10]
 
 

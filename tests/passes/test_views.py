@@ -174,17 +174,21 @@ def test_results_that_share_memory_share_their_count_of_writes():
         assert whole._version == before + 1
 
 
-def test_a_write_into_a_weight_reaches_its_next_product():
+@pytest.mark.parametrize("through_alias", [False, True])
+def test_a_write_into_a_weight_reaches_its_next_product(through_alias, untracked_runs):
+    """After a write through an alias the weight is looked up again, and the cache must find that write counted."""
+
     def scenario(jit):
         layer = nn.Linear(12, 12, bias=False)
 
-        def twice(x, cache):
+        def twice(x, cache, alias):
             first = decode(layer(x).float(), cache)
-            layer.weight.neg_()
+            (alias if through_alias else layer.weight).neg_()
             return first, layer(x)
 
         fn = jit(twice, weight_cache="always")
         with torch.no_grad(), torch.autocast("cpu", cache_enabled=fn is not twice):
-            return [fn(torch.randn(5, 12), torch.zeros(2, 2, 8, 2)) for _ in range(4)]
+            return [fn(torch.randn(5, 12), torch.zeros(2, 2, 8, 2), layer.weight.detach()) for _ in range(4)]
 
     assert_like_eager(scenario, partitioned, tolerance=3e-2)
+    assert bool(untracked_runs) != through_alias
