@@ -48,7 +48,7 @@ def example(argument, position):
         "List[number]": [1.0],
         "List[bool]": [True] * count,
         "List[Tensor]": [torch.ones(2, 2)],
-        "List[Optional[Tensor]]": [torch.ones(2).long()],
+        "List[Optional[Tensor]]": [None, torch.ones(2).long()],
         "List[str]": [],
         "Layout": torch.strided,
         "ScalarType": torch.float64,

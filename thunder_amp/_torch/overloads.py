@@ -35,6 +35,8 @@ def _function_for(operator: OpOverload) -> Callable[..., Any] | None:
     # The functions' defaults for these are not the operators': the caller's device, and no reduction at all.
     if operator.namespace != "aten" or "device" in names or "reduction" in names:
         return None
+    if any(str(argument.type) == "List[Optional[Tensor]]" for argument in operator._schema.arguments):
+        return None  # the functions take no None among indices
     siblings = [x for x in (getattr(packet, name) for name in packet.overloads()) if not _takes_out(x)]
     if siblings != [operator] and operator.name() not in _TOLD_APART:
         return None
