@@ -37,3 +37,17 @@ def test_a_gradient_inside_passes_interpreted_code(layer):
         return torch.autograd.grad(layer(x * 2).square().sum(), x)
 
     assert_like_eager(lambda jit: jit(slope, fullgraph=True)(randn(4, requires_grad=True)))
+
+
+def test_a_gradient_inside_passes_a_checkpoint_with_weights():
+    def scenario(jit):
+        layer, x = torch.nn.Linear(4, 4).cuda(), randn(2, 4, requires_grad=True)
+
+        def slope(x):
+            y = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
+            return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+        result = jit(slope, fullgraph=True)(x)
+        return result, gradients(result, x, *layer.parameters())
+
+    assert_like_eager(scenario)

@@ -15,7 +15,7 @@ from thunder_amp._capture.tensors.writes import data_of, note_write_through_data
 from thunder_amp._errors import UnsupportedError
 from thunder_amp._ir import Names, Number, Op, Site, TensorMeta, Value, leaves, map_leaves, tensors_in
 from thunder_amp._state import AutocastState
-from thunder_amp._torch.autograd import is_functorch_wrapper, unwrap_functorch
+from thunder_amp._torch.autograd import is_functorch_wrapper, running_node, unwrap_functorch
 from thunder_amp._torch.dispatch import OpOverload, TorchDispatchMode, no_function_modes
 from thunder_amp._torch.overloads import is_random, out_of_place, schema_of
 from thunder_amp._torch.storage import storage_of
@@ -245,7 +245,8 @@ class Recorder(TorchDispatchMode):
 
     def _refuse_real_history(self, operator: OpOverload, arguments: Any) -> None:
         """A call that no function mode sees brings real tensors. Autograd has then passed their fakes by."""
-        if torch.is_grad_enabled() and operator is not aten.detach.default:
+        is_recomputing = running_node() is not None  # a checkpoint's second run, of which autograd keeps only values
+        if torch.is_grad_enabled() and operator is not aten.detach.default and not is_recomputing:
             for tensor in tensors_in(arguments):
                 if tensor.requires_grad and self.fake(tensor) is not tensor:
                     path = self.fakes.inputs[id(tensor)].path
