@@ -99,10 +99,13 @@ def test_triton_divides_exactly_and_keeps_subnormal_numbers():
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.filterwarnings("error:.*could not compile")
 def test_arithmetic_does_not_round_a_varying_number_to_the_tensors_dtype(executor):
-    fn = thunder_amp.jit(lambda x, n: torch.stack([x / n, x * (1 / n), x - n]), executors=[executor])
+    def compute(x, n):
+        return torch.stack([x / n, x * (1 / n), x - n, x.add(x / n, alpha=-n)])
+
+    fn = thunder_amp.jit(compute, executors=[executor])
     x = torch.full((8,), 60_000.0)
     fn(x.half().cuda(), 2)
-    expected = torch.stack([x / 120_000, x / 120_000, x - 120_000]).half()
+    expected = torch.stack([x / 120_000, x / 120_000, x - 120_000, x * 0]).half()
     assert_same(fn(x.half().cuda(), 120_000).cpu(), expected, tolerance=0)
 
 

@@ -79,6 +79,8 @@ def _has_unrounded_number(node: torch.fx.Node, result: Tensor) -> bool:
     packet = getattr(node.target, "overloadpacket", None)
     if packet not in _SCALING and (packet not in _ADDING or result.is_cpu):
         return False
+    if isinstance(node.kwargs.get("alpha"), torch.fx.Node):
+        return True
     if not isinstance(operand := node.args[1], torch.fx.Node):
         return False
     value = operand.meta["val"]
