@@ -3,7 +3,7 @@
 import torch
 from torch._dynamo.source import LocalSource
 from torch._functorch.autograd_function import autograd_function_apply
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext, active_fake_mode, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
 from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -15,6 +15,7 @@ __all__ = [
     "LocalSource",
     "PythonPrinter",
     "TracingContext",
+    "active_fake_mode",
     "autograd_function_apply",
     "cudnn_rnn",
     "detect_fake_mode",

@@ -25,7 +25,7 @@ from thunder_amp._capture.python.native import LIBRARIES, Origin, home, is_inter
 from thunder_amp._capture.python.questions import Questions
 from thunder_amp._errors import UnsupportedError, summary, value_needed
 from thunder_amp._ir import Site
-from thunder_amp._torch.tracing import is_about_fakes
+from thunder_amp._torch.tracing import active_fake_mode, is_about_fakes
 
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -64,6 +64,7 @@ class Machine:
         self.failure: UnsupportedError | None = None
         self.failure_site = Site()  # that of the failure; without one, of the last error
         self._last_error: BaseException | None = None
+        self._caller_has_fakes = active_fake_mode() is not None  # then an error about fakes is eager's too
         self.native_site: Site | None = None  # set by code that has no frames here but knows its own lines
 
     def site(self) -> Site:
@@ -92,7 +93,7 @@ class Machine:
             self.failure = error.error
         elif isinstance(error, UnsupportedError):
             self.failure = error
-        elif is_about_fakes(error):
+        elif is_about_fakes(error) and not self._caller_has_fakes:
             self.failure = UnsupportedError(f"Fake tensors cannot follow this call ({summary(error)}).")
 
     def fail(self, error: UnsupportedError, site: Site) -> NoReturn:
