@@ -180,9 +180,9 @@ def count(step: Callable[[], Any]) -> list[Kernel]:
             stack.enter_context(values.computed(False))
         if importlib.util.find_spec("triton"):
             stack.enter_context(_tritons_kernels(kernels))
-        step()
-        if importlib.util.find_spec("nvfuser_direct"):
+        if importlib.util.find_spec("nvfuser_direct"):  # before the first step, in which a region binds its launch
             stack.enter_context(_nvfusers_kernels(kernels))
+        step()
         stack.enter_context(_torchs_kernels(kernels))
         kernels.clear()
         step()
