@@ -69,7 +69,7 @@ def test_all_regions_of_a_forward_and_then_of_its_backward_start_before_any_is_w
 def test_kernels_share_a_file_and_a_faulty_one_fails_alone():
     def source(value):
         text = f'#include <cstdint>\nextern "C" void kernel(float* out) {{ out[0] = {value}; }}'
-        return _files._CppKernel(["float*"], text, store.Slot(text), builds.Future())
+        return _files._Source(["float*"], text, store.Slot(text), builds.Future())
 
     def result(source):
         inductor.load_kernel(*source.built.result())(out := torch.zeros(1))
