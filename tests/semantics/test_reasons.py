@@ -39,6 +39,19 @@ def test_an_argument(fn, old, new, reason):
     assert thunder_amp.explain(compiled).recompilations == [reason]
 
 
+def test_a_buffer_that_changes_its_dtype_or_its_shape():
+    module = torch.nn.Linear(2, 2)
+    module.register_buffer("offset", torch.ones(1))
+    compiled = unfused(lambda x: module(x) + module.offset)
+    for offset in (torch.ones(1), torch.zeros(1), torch.ones(1).double(), torch.ones(2).double()):
+        module.offset = offset
+        assert torch.equal(compiled(X), module(X) + offset)
+    assert thunder_amp.explain(compiled).recompilations == [
+        "the dtype of module.offset is no longer torch.float32, but torch.float64",
+        "the shape of module.offset is no longer [1], but [2]",
+    ]
+
+
 def test_keywords_modes_and_the_nearest_trace():
     compiled = unfused(lambda x, mask=None, mode="a": x * len(mode))
     compiled(X, mode="a"), compiled(X, mask=None), compiled(X, mode="bb")

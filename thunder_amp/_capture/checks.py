@@ -23,31 +23,31 @@ class GuardStep:
 
     code: str
     check: Check | None = field(default=None, compare=False)
-    parameter: str | None = None  # the variable, if the condition is on the dtype, the layout or the like of one
+    member: str | None = None  # the variable of a parameter or buffer whose dtype, layout or the like it tests
     tensor: str | None = None  # the same for another tensor, whose conditions follow each other
 
 
 def in_running_order(steps: Sequence[GuardStep]) -> list[GuardStep]:
-    """The conditions on parameters come last."""
-    return sorted(steps, key=lambda step: step.parameter is not None)
+    """The conditions on parameters and buffers come last."""
+    return sorted(steps, key=lambda step: step.member is not None)
 
 
 def guard_lines(steps: Sequence[GuardStep]) -> list[str]:
     """They see `fn`, `args` and `kwargs`, and return `failed[i]` when the i-th condition of `steps` fails.
 
-    The conditions on a tensor, and those on all parameters, are skipped while one quick test shows no change.
+    The conditions on a tensor, and those on all members of modules, are skipped while one quick test shows no change.
     """
     numbers = itertools.count()
     lines: list[str] = []
-    on_parameters: list[str] = []
+    on_members: list[str] = []
     for tensor, run in itertools.groupby(steps, lambda step: step.tensor):
         own: list[str] = []
         for step in run:
             line = f"if not ({step.code}): return failed[{next(numbers)}]" if step.check else step.code
-            (on_parameters if step.parameter else own).append(line)
+            (on_members if step.member else own).append(line)
         lines += own if tensor is None else _unless_alike(likeness_name(tensor), tensor, own)
-    if variables := ", ".join(dict.fromkeys(step.parameter for step in steps if step.parameter)):
-        lines += _unless_alike("parameters", variables, on_parameters)
+    if variables := ", ".join(dict.fromkeys(step.member for step in steps if step.member)):
+        lines += _unless_alike("members", variables, on_members)
     return lines
 
 

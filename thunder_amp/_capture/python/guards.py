@@ -62,8 +62,9 @@ class Guards:
         self.arrays, self.watch = Arrays(), Watch()
         self.originals: dict[int, torch.Tensor] = {}  # the tensors from outside, by the ids of their fakes
         self.callbacks: dict[Any, Any] = {}  # what native code got in place of a callable, and that callable
+        self.members: set[int] = set()  # the ids of what the modules that were read have registered
         self.steps: list[GuardStep] = []
-        self.constants: dict[str, Any] = {"same": same, "same_array": same_array, "parameters": Likeness()}
+        self.constants: dict[str, Any] = {"same": same, "same_array": same_array, "members": Likeness()}
         self._guard_state = guard_state
         self._symbolize = symbolize
         self._sources: dict[int, Source] = {}
@@ -83,12 +84,12 @@ class Guards:
         return name
 
     def require(
-        self, condition: str, text: str, *, parameter: str | None = None, tensor: str | None = None, **details: Any
+        self, condition: str, text: str, *, member: str | None = None, tensor: str | None = None, **details: Any
     ) -> None:
-        """`parameter` and `tensor` are the GuardStep's, and `details` are further fields of the Check."""
+        """`member` and `tensor` are the GuardStep's, and `details` are further fields of the Check."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.steps.append(GuardStep(condition, Check(text, **details), parameter, tensor))
+            self.steps.append(GuardStep(condition, Check(text, **details), member, tensor))
 
     def _require_same(self, code: str, value: Any, path: str) -> None:
         old = getattr(value, "__name__", None) if issubclass(type(value), _NAMED) else None
@@ -229,6 +230,7 @@ class Guards:
             self.require(f"not {found}", f"{path} now exists")
         elif source.attributes and key in MODULE_MEMBERS and type(value) in (dict, OrderedDict):
             self.alias(f"{source.variable}[{key_code}]", value, source.path).attributes = True
+            self.members.update(map(id, value.values()))
         else:
             if exact:
                 code = f"{source.variable}[{key_code}]"

@@ -21,14 +21,15 @@ def guard_input(guards: Guards, source: Source, meta: TensorMeta) -> None:
     """Guard what a trace assumes of a tensor that it computes with."""
     real, variable, path = source.value, source.variable, source.path
     is_fixed = meta.strided and not meta.numbers
-    parameter = variable if is_fixed and type(real) is torch.nn.Parameter else None
-    tensor = variable if is_fixed and type(real) is torch.Tensor else None
+    is_member = type(real) is torch.nn.Parameter or (type(real) is torch.Tensor and id(real) in guards.members)
+    member = variable if is_fixed and is_member else None
+    tensor = variable if is_fixed and not is_member and type(real) is torch.Tensor else None
     if tensor is not None:
         guards.constants[likeness_name(tensor)] = Likeness()
 
     def fact(code: str, test: str, name: str, old: Any, about_shape: bool = False) -> None:
         text, code = f"{name} of {path} is no longer {guards.named(old)}", f"{variable}.{code}"
-        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code, parameter=parameter, tensor=tensor)
+        guards.require(f"{code} {test}", text, about_shape=about_shape, now=code, member=member, tensor=tensor)
 
     fact("dtype", f"is {meta.dtype}", "the dtype", meta.dtype)
     fact("device", f"== {guards.constant(meta.device)}", "the device", meta.device)
