@@ -10,9 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.backends import partitioned
+from tests.helpers import assert_like_eager, unfused
 from tests.passes.support import CONTEXT, before_and_after, names, trace_of
 from tests.verifier import BrokenTrace, checked, verify
+from thunder_amp._cache import CachedCasts, Request
 from thunder_amp._fusion import choose
+from thunder_amp._fusion.flattening import flatten_rows
 from thunder_amp._fusion.fusing import fuse
 from thunder_amp._fusion.views import merge_views
 from thunder_amp._ir import Op
@@ -21,10 +25,12 @@ from thunder_amp._transforms.autocast import emit_backward_casts
 from thunder_amp._transforms.batching import batch_casts
 from thunder_amp._transforms.freeing import delete_after_last_use
 from thunder_amp._transforms.grad_mode import restore_grad_mode
-from thunder_amp._transforms.linear import fold_views_into_products
+from thunder_amp._transforms.gradients import separate_gradients
+from thunder_amp._transforms.linear import fold_views_into_products, transpose_in_cache
 from thunder_amp._transforms.loss import fuse_losses
 from thunder_amp._transforms.masks import share_masks
 from thunder_amp._transforms.matmul import fold_batched_products
+from thunder_amp._transforms.passes import Pair
 from thunder_amp._transforms.simplifying import simplify
 from thunder_amp._transforms.weights import cache_weight_casts
 
@@ -38,6 +44,32 @@ def test_simplify_shares_casts_and_takes_private_writes_out_of_place():
         simplify, lambda x, w: (x @ w).relu_() + w @ x, torch.ones(2, 2), torch.ones(2, 2), on_both=True
     )
     assert names(after.forward) == [CAST, CAST, "mm", "relu", "mm", "add_Tensor"]
+
+
+OVERLAPS = {
+    "a view": (lambda x, y: [(x + y.view(2, 3)).sin()], 6),
+    "a sum with a term that is absent": (lambda x, y: [(x + y.view(2, 3)).sin(), x.cos()], 6),
+    "the cotangent and a view": (lambda x, y: [y.view(2, 3) + x], 6),
+    "a row": (lambda x, y: [(x + torch.stack([y, torch.ones(3)])).sin()], 3),
+}
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+@pytest.mark.parametrize(("fn", "length"), OVERLAPS.values(), ids=OVERLAPS)
+def test_gradients_of_the_same_elements_accumulate_apart(fn, length, jit):
+    def scenario(jit):
+        compiled, x, y = jit(fn), torch.randn(2, 3, requires_grad=True), torch.randn(length, requires_grad=True)
+        for _ in range(3):
+            compiled(x, y)[0].square().sum().backward()
+        return x.grad, y.grad
+
+    assert_like_eager(scenario, jit)
+
+
+def test_gradients_that_lie_side_by_side_are_not_copied():
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    before, after = before_and_after(separate_gradients, lambda x, y: torch.cat([x, y]).sin(), x, y)
+    assert after is before
 
 
 def test_the_weight_cache_takes_the_casts_of_weights_alone():
@@ -146,6 +178,35 @@ def test_a_transpose_and_a_cuda_product_become_one_linear(build, build_for_cuda)
         return [op.sym.name for op in trace.ops]
 
     assert folded(build_for_cuda) == ["linear"] and folded(build) == ["t", "mm"]
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_the_cache_transposes_a_copy_that_only_a_product_reads(is_returned, build_for_cuda):
+    build = build_for_cuda
+    x, weight = build.value([4, 8], torch.bfloat16), build.value([2, 8], torch.float32)
+    lookup = CachedCasts([Request("weight", torch.bfloat16)], "auto")
+    (copy,) = build.call(lookup, [weight], [build.value([2, 8], torch.bfloat16)], name="weight_cache0")
+    y = build.call(aten.mm.default, (x, build.transposed(copy)), build.value([4, 2], torch.bfloat16))
+    trace = trace_of(build, [x, weight], ((y, copy) if is_returned else (y,), ()))
+    ops = checked(transpose_in_cache)(Pair(trace, None), replace(CONTEXT, select=lambda op: None)).forward.ops
+    assert [op.sym.name for op in ops[1:]] == (["t", "mm"] if is_returned else ["mm"])
+    assert ops[0].target.requests[0].transposed != is_returned
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_the_work_between_cuda_products_runs_on_matrices(is_returned, build, build_for_cuda):
+    def flattened(build):
+        x = build.value([6, 6], torch.bfloat16)
+        first = build.call(aten.mm.default, (x, x), build.like(x.meta))
+        y = build.pointwise(aten.sin.default, build.reshape(first, [2, 3, 6]))
+        second = build.call(aten.mm.default, (build.reshape(y, [6, 6]), x), build.like(x.meta))
+        trace = trace_of(build, [x], ((second, y) if is_returned else (second,), ()))
+        context = replace(CONTEXT, select=lambda op: op.target is not aten.mm.default or None)
+        return [op.sym.name for op in checked(flatten_rows)(Pair(trace, None), context).forward.ops]
+
+    stacked = ["mm", "reshape", "sin", "reshape", "mm"]
+    assert flattened(build) == stacked
+    assert flattened(build_for_cuda) == (stacked if is_returned else ["mm", "sin", "mm"])
 
 
 def test_the_views_of_one_tensor_become_one_line():

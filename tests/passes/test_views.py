@@ -1,4 +1,4 @@
-"""Views that are made together or past the dispatcher, and forwards that run without autograd's tracking."""
+"""Views that are made together or past the dispatcher, and traces that run without autograd's tracking."""
 
 from contextlib import nullcontext
 
@@ -117,7 +117,7 @@ def test_each_write_into_an_input_is_counted(requires_grad, untracked_runs):
         return [(fn(torch.randn(5, 12), cache, scale), cache.clone(), cache._version) for _ in range(3)]
 
     assert_like_eager(scenario, partitioned)
-    assert len(untracked_runs) == (0 if requires_grad else 3)
+    assert len(untracked_runs) == 3
 
 
 def test_writes_are_counted_when_a_mode_turns_the_tracking_on_again():
@@ -192,3 +192,63 @@ def test_a_write_into_a_weight_reaches_its_next_product(through_alias, untracked
 
     assert_like_eager(scenario, partitioned, tolerance=3e-2)
     assert bool(untracked_runs) != through_alias
+
+
+def lengthened(x):
+    for _ in range(8):
+        x = x.cumsum(0).sin()
+    return x
+
+
+def test_a_training_step_runs_untracked(untracked_runs):
+    fn, x = unfused(lambda x: lengthened(products(x))), torch.randn(5, 12, requires_grad=True)
+    assert_same(gradients(fn(x), x), gradients(lengthened(products(x)), x))
+    assert len(untracked_runs) == 2
+
+
+def saves_a_view_of_its_input(x):
+    return lengthened(x.t()[1:].sin())
+
+
+def saves_a_view_of_its_result(x):
+    y = lengthened(x).cumsum(1)
+    return y, y.t()[1:].sin()
+
+
+def returns_a_view_of_what_it_saves(x):
+    return lengthened(x).cumsum(1).exp().t()
+
+
+@pytest.mark.parametrize("jit", [unfused, partitioned])
+@pytest.mark.parametrize("fn", [saves_a_view_of_its_input, saves_a_view_of_its_result, returns_a_view_of_what_it_saves])
+def test_an_untracked_forward_still_notices_a_write_into_what_it_saved(fn, jit, untracked_runs):
+    compiled, x = jit(fn), torch.randn(5, 12, requires_grad=True)
+    assert_same(gradients(compiled(x), x), gradients(fn(x), x))
+    for attempt in (fn, compiled):
+        untracked_runs.clear()
+        results = attempt(x)
+        first, last = (results[0], results[-1]) if isinstance(results, tuple) else (results, results)
+        assert len(untracked_runs) == (attempt is compiled)
+        (x if fn is saves_a_view_of_its_input else first).detach().mul_(2)
+        with pytest.raises(RuntimeError, match="modified .*inplace"):
+            last.sum().backward()
+
+
+def test_gradients_that_share_memory_share_their_count_of_writes():
+    x, y = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
+    first, second = torch.autograd.grad(unfused(lambda x, y: lengthened(torch.cat([x, y])))(x, y).sum(), (x, y))
+    assert first._base is second._base is not None
+
+
+def test_a_subclass_or_a_mode_gets_the_backwards_ops_taken_apart(untracked_runs):
+    def model(x):
+        return lengthened(x.t().sin().reshape(60))
+
+    fn, x, grad = unfused(model), torch.randn(5, 12, requires_grad=True), torch.randn(60)
+    first, second = fn(x), fn(x)
+    untracked_runs.clear()
+    (pair,) = torch.autograd.grad(first, x, TwoTensor(grad, -grad))
+    with Noting() as mode:
+        (plain,) = torch.autograd.grad(second, x, grad)
+    assert not untracked_runs and "view" in mode.seen and "reshape" not in mode.seen
+    assert_same([pair.a, -pair.b, plain], [*torch.autograd.grad(model(x), x, grad)] * 3)

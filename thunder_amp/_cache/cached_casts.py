@@ -27,6 +27,7 @@ class CachedCasts:
             raise ValueError(f"weight_cache must be one of {get_args(Lifetime)}, not {lifetime!r}")
         self.requests = tuple(requests)
         self.lifetime, self.pooled = lifetime, pooled
+        self._transposed = [position for position, request in enumerate(requests) if request.transposed]
         self._changing: Changing | None = None
         self._step_at_backward = 0
         self._recalls: dict[tuple[int, ...], Recall] = {}  # by the weights' ids, as several layers may use one trace
@@ -39,9 +40,9 @@ class CachedCasts:
     def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
         """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
         if STORE.holds_cuda and is_capturing():
-            return self._fetch(weights, range(len(weights)))
+            return self._as_requested(self._fetch(weights, range(len(weights))))
         if self._changing is not None:
-            return self._while_changing(self._changing, weights)
+            return self._as_requested(self._while_changing(self._changing, weights))
         key = tuple(map(id, weights))
         if (recall := self._recalls.get(key)) is not None and recall.copies is not None:
             try:
@@ -55,6 +56,11 @@ class CachedCasts:
         copies: list[Any] = list(weights)
         if (shortcuts := self._look_up(weights, range(len(weights)), copies)) is not None:
             self._remember(key, weights, shortcuts)
+        return self._as_requested(copies)
+
+    def _as_requested(self, copies: list[Tensor]) -> list[Tensor]:
+        for position in self._transposed:
+            copies[position] = copies[position].t()
         return copies
 
     def _look_up(self, weights: Sequence[Tensor], positions: Sequence[int], copies: list[Any]) -> list[Shortcut] | None:
@@ -102,8 +108,7 @@ class CachedCasts:
                 for outdated in list(self._recalls) if len(self._recalls) >= _MOST_RECALLS else [key]:
                     if (old := self._recalls.pop(outdated, None)) is not None:
                         old.copies = None
-                are_guarded = all(request.is_guarded for request in self.requests)
-                recall = self._recalls[key] = Recall(weights, shortcuts, are_guarded)
+                recall = self._recalls[key] = Recall(weights, shortcuts, self.requests)
                 STORE.vouch_for(recall, weights)
 
     def _while_changing(self, changing: Changing, weights: Sequence[Tensor]) -> list[Tensor]:

@@ -36,4 +36,5 @@ class Request:
     dtype: torch.dtype
     layout: Layout | None = None
     may_be_uncast: bool = False  # its reader takes the weight itself too, where no copy would be kept
+    transposed: bool = False  # its reader wants `copy.t()`, which is a view of the one copy that all readers share
     is_guarded: bool = False  # the trace's guards have fixed the weight's dtype, device, shape and strides

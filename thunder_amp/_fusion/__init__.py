@@ -9,6 +9,7 @@ from thunder_amp._fusion.builds import (
     in_thread,
     is_forbidden,
 )
+from thunder_amp._fusion.flattening import flatten_rows
 from thunder_amp._fusion.fusible import FUSIBLE, PRODUCTS
 from thunder_amp._fusion.fusing import fuse
 from thunder_amp._fusion.partition import kernel_order
@@ -31,6 +32,7 @@ __all__ = [
     "are_more_coming",
     "choose",
     "compile_together",
+    "flatten_rows",
     "fuse",
     "in_thread",
     "in_worker",

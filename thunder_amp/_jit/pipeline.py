@@ -10,7 +10,7 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 
 from thunder_amp._capture import Capture
-from thunder_amp._fusion import Backend, Selector, after_compiling, fuse, kernel_order, merge_views
+from thunder_amp._fusion import Backend, Selector, after_compiling, flatten_rows, fuse, kernel_order, merge_views
 from thunder_amp._ir import SIZE_FUNCTIONS, Op, Storages, Trace
 from thunder_amp._jit.options import Options
 from thunder_amp._transforms import (
@@ -31,8 +31,10 @@ from thunder_amp._transforms import (
     on_each,
     recompute_cheap_values,
     restore_grad_mode,
+    separate_gradients,
     share_masks,
     simplify,
+    transpose_in_cache,
     uses_of,
 )
 
@@ -72,6 +74,7 @@ def lowering(backends: Sequence[Backend]) -> list[PairPass]:
     return [
         emit_backward_casts,
         on_each(simplify),
+        separate_gradients,
         share_masks,
         restore_grad_mode,
         on_each(fold_batched_products),
@@ -80,6 +83,8 @@ def lowering(backends: Sequence[Backend]) -> list[PairPass]:
         cache_weight_casts,
         recompute_cheap_values,
         *(step for backend in backends for step in backend.passes.after_cache),
+        flatten_rows,
+        transpose_in_cache,
     ]
 
 

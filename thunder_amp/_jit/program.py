@@ -1,7 +1,7 @@
 """Runs a compiled forward, and hands its results to the backward."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +13,21 @@ from thunder_amp._errors import InputsError
 from thunder_amp._fusion import after_compiling, compile_together
 from thunder_amp._ir import Trace
 from thunder_amp._jit.pipeline import Pipeline, Steps
-from thunder_amp._jit.untracked import untracked
+from thunder_amp._jit.untracked import untracked_backward, untracked_forward
 from thunder_amp._torch.autograd import set_grad_mode
 from thunder_amp._torch.dispatch import no_autocast
 from thunder_amp._torch.storage import shares_memory
 from thunder_amp._torch.tensors import as_if_viewed_with_grad, is_view
 
 
+class _BackwardSteps(Steps):
+    def to_function(self) -> Callable[..., Any]:
+        function = super().to_function()
+        return untracked_backward(self[-1], function) if isinstance(self[-1], Trace) else function
+
+
 def _finish(pipeline: Pipeline, traces: Sequence[Trace]) -> Steps:
-    steps = Steps(traces)
+    steps = _BackwardSteps(traces)
     pipeline.finish(steps, takes_inputs=True)
     return steps
 
@@ -38,6 +44,8 @@ class Program:
     def __init__(self, capture: Capture, pipeline: Pipeline, background: bool) -> None:
         self._pipeline = pipeline
         self._forward = after_compiling(pipeline.forward.targets, background, pipeline.forward.to_function())
+        if capture.plain_inputs and isinstance(pipeline.forward[-1], Trace):
+            self._forward = untracked_forward(pipeline.forward[-1], self._forward)
         self._cloned = capture.cloned_inputs
         # A retry must not repeat a write.
         self._may_retry = bool(pipeline.cache_lookups) and not pipeline.writes_inputs
@@ -56,8 +64,6 @@ class Program:
                 finish,
                 kernels,
             )
-        elif capture.plain_inputs and isinstance(pipeline.forward[-1], Trace):
-            self._forward = untracked(pipeline.forward[-1], self._forward)
 
     @property
     def forward_traces(self) -> list[Any]:

@@ -18,6 +18,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def counted_with(owner: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """`view`, with the version counter of `owner`."""
+    result = owner.detach()
+    result.data = view
+    return result
+
+
 def as_if_viewed_with_grad(view: torch.Tensor) -> None:
     """Autograd refuses to record a write into a view that was taken with grad mode off."""
     torch._C._autograd._set_creation_meta(view, torch._C._autograd.CreationMeta.DEFAULT)

@@ -27,7 +27,7 @@ def simplify(trace: Trace, context: Context) -> Trace:
     trace = _write_out_of_place(trace)
     trace = _share_casts(trace, context.weights)
     trace = _loosen_views(trace)
-    ops = _shorten_views(map(_without_empty_operands, trace.ops))
+    ops = shorten_views(map(_without_empty_operands, trace.ops))
     return without_dead_code(trace.derive("Lowering to ATen ops", ops))
 
 
@@ -60,7 +60,7 @@ def _without_empty_operands(op: Op) -> Op:
     return Op.call(aten.clone.default, tensors, op.output, {"memory_format": torch.contiguous_format}, site=op.site)
 
 
-def _shorten_views(ops: Iterable[Op]) -> list[Op]:
+def shorten_views(ops: Iterable[Op]) -> list[Op]:
     """Composites and their gradients are full of views that undo each other, and each costs a call."""
     views: dict[str, Op] = {}
     renames: dict[str, Value] = {}

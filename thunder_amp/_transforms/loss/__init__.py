@@ -11,6 +11,6 @@ _rewrite  puts these in the place of what was found
 """
 
 from thunder_amp._transforms.loss._match import LEAST_CLASSES
-from thunder_amp._transforms.loss._rewrite import fuse_losses
+from thunder_amp._transforms.loss._rewrite import fuse_losses, is_loss_step
 
-__all__ = ["LEAST_CLASSES", "fuse_losses"]
+__all__ = ["LEAST_CLASSES", "fuse_losses", "is_loss_step"]

@@ -8,11 +8,16 @@ import torch
 
 from thunder_amp import _buffers
 from thunder_amp._ir import Builder, Op, Storages, Value, in_dependency_order, replaced, size_product
-from thunder_amp._transforms.loss import _bands, _blocks, _calls, _rows, _softmax
+from thunder_amp._transforms.loss import _bands, _blocks, _calls, _loops, _rows, _softmax
 from thunder_amp._transforms.loss._match import CHOICES, GradientStep, Layer, Loss, LossBackward, Matcher
 from thunder_amp._transforms.passes import Context, Pair, aligned, rejoined
 
 aten = torch.ops.aten
+
+
+def is_loss_step(op: Op) -> bool:
+    """Whether it is one of the loops and functions of a fused loss, which do nothing but call kernels."""
+    return getattr(op.target, "__module__", None) in (_calls.__name__, _loops.__name__)
 
 
 def fuse_losses(pair: Pair, context: Context) -> Pair:
