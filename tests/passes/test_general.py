@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.backends import partitioned
-from tests.helpers import assert_like_eager, unfused
+from tests.helpers import assert_like_eager, assert_same, unfused
 from tests.passes.support import CONTEXT, before_and_after, names, trace_of
 from tests.verifier import BrokenTrace, checked, verify
 from thunder_amp._cache import CachedCasts, Request
@@ -50,6 +50,7 @@ OVERLAPS = {
     "a view": (lambda x, y: [(x + y.view(2, 3)).sin()], 6),
     "a sum with a term that is absent": (lambda x, y: [(x + y.view(2, 3)).sin(), x.cos()], 6),
     "the cotangent and a view": (lambda x, y: [y.view(2, 3) + x], 6),
+    "a part of a larger whole": (lambda x, y: [torch.cat([torch.ones(9, 3), x + y.view(2, 3)]).sin()], 6),
     "a row": (lambda x, y: [(x + torch.stack([y, torch.ones(3)])).sin()], 3),
 }
 
@@ -64,6 +65,16 @@ def test_gradients_of_the_same_elements_accumulate_apart(fn, length, jit):
         return x.grad, y.grad
 
     assert_like_eager(scenario, jit)
+
+
+def test_two_views_of_one_gradient_accumulate_apart_at_any_size():
+    """Here eager's leaves share their `.grad`, and so accumulate too much."""
+    compiled = unfused(lambda x, y: torch.cat([x.view(-1, 2) + y.view(-1, 2), y.view(-1, 2).detach()]).sin())
+    for length in (4, 6, 10):
+        x, y = torch.randn(length, requires_grad=True), torch.randn(length, requires_grad=True)
+        for _ in range(3):
+            compiled(x, y).sum().backward()
+        assert_same([x.grad, y.grad], [3 * (x + y).cos()] * 2)
 
 
 def test_gradients_that_lie_side_by_side_are_not_copied():

@@ -234,6 +234,17 @@ def test_an_untracked_forward_still_notices_a_write_into_what_it_saved(fn, jit, 
             last.sum().backward()
 
 
+def test_an_unsafe_chunk_has_its_own_count_of_writes(untracked_runs):
+    def scenario(jit):
+        x = torch.randn(4, 3, requires_grad=True)
+        y = jit(lambda x: lengthened(torch.mul(*x.unsafe_chunk(2))))(x)
+        x.detach().mul_(2)
+        return gradients(y, x)
+
+    assert_like_eager(scenario)
+    assert untracked_runs
+
+
 def test_gradients_that_share_memory_share_their_count_of_writes():
     x, y = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
     first, second = torch.autograd.grad(unfused(lambda x, y: lengthened(torch.cat([x, y])))(x, y).sum(), (x, y))

@@ -1,8 +1,10 @@
 """The reason for a recompilation names what changed, what it was and what it is."""
 
+import re
 import types
 
 import pytest
+import thunder
 import torch
 
 import thunder_amp
@@ -50,6 +52,13 @@ def test_a_buffer_that_changes_its_dtype_or_its_shape():
         "the dtype of module.offset is no longer torch.float32, but torch.float64",
         "the shape of module.offset is no longer [1], but [2]",
     ]
+
+
+def test_a_modules_buffers_and_parameters_share_one_quick_test():
+    compiled = unfused(torch.nn.BatchNorm1d(2).eval())
+    compiled(X[None])
+    quick_tests = re.findall(r"are_alike\((.*)\)", str(thunder.last_prologue_traces(compiled)[-1]))
+    assert [len(arguments.split(",")) for arguments in quick_tests] == [1, 4]
 
 
 def test_keywords_modes_and_the_nearest_trace():

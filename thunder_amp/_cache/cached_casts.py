@@ -38,11 +38,11 @@ class CachedCasts:
         return CachedCasts(requests, self.lifetime, self.pooled)
 
     def __call__(self, *weights: Tensor) -> Sequence[Tensor]:
-        """`weight.detach().to(dtype)` for each request, or its rearrangement. Nobody may write to them."""
+        """`weight.detach().to(dtype)` for each request, in the form that it asks for. Nobody may write to them."""
         if STORE.holds_cuda and is_capturing():
-            return self._as_requested(self._fetch(weights, range(len(weights))))
+            return self._with_transposes(self._fetch(weights, range(len(weights))))
         if self._changing is not None:
-            return self._as_requested(self._while_changing(self._changing, weights))
+            return self._with_transposes(self._while_changing(self._changing, weights))
         key = tuple(map(id, weights))
         if (recall := self._recalls.get(key)) is not None and recall.copies is not None:
             try:
@@ -56,9 +56,9 @@ class CachedCasts:
         copies: list[Any] = list(weights)
         if (shortcuts := self._look_up(weights, range(len(weights)), copies)) is not None:
             self._remember(key, weights, shortcuts)
-        return self._as_requested(copies)
+        return self._with_transposes(copies)
 
-    def _as_requested(self, copies: list[Tensor]) -> list[Tensor]:
+    def _with_transposes(self, copies: list[Tensor]) -> list[Tensor]:
         for position in self._transposed:
             copies[position] = copies[position].t()
         return copies

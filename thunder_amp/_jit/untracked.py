@@ -20,6 +20,8 @@ from thunder_amp._transforms import is_cached, is_loss_step
 # A short trace saves less than the switch costs.
 _LEAST_OPS = 8
 
+# Their results have version counters of their own.
+_COUNTED_APART = (torch.ops.aten.unsafe_split.Tensor, torch.ops.aten.unsafe_split_with_sizes.default)
 _ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, NoneType})
 
 _is_inference = Tensor.is_inference
@@ -59,7 +61,8 @@ def _written_inputs(trace: Trace, results: Sequence[Named | None]) -> list[int] 
 
 def _saved_aliases(forward: Trace) -> list[tuple[int, int]]:
     """The saved values that lie in a tensor of the caller's, each with its place among the inputs and the outputs."""
-    storages, (outputs, saved) = Storages(forward), forward.results
+    outputs, saved = forward.results
+    storages = Storages(forward.derive("", [op for op in forward.ops if op.target not in _COUNTED_APART]))
     callers = [x.name for x in (*forward.args, *outputs)]
     places, as_they_are = {storages.base(name): place for place, name in enumerate(callers)}, set(callers)
     bases = {index: storages.base(x.name) for index, x in enumerate(saved) if x.name not in as_they_are}

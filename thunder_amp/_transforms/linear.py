@@ -24,7 +24,7 @@ class _Product(NamedTuple):
 
 
 def transpose_in_cache(pair: Pair, context: Context) -> Pair:
-    """Needs the look-ups. If there is no backward, they give a copy as the plain product that reads it needs it."""
+    """Needs the look-ups. Without a backward, each takes over the `t` of a copy that only one product reads."""
     if pair.backward is not None:
         return pair
     trace, flow = pair.forward, Flow(pair.forward)
