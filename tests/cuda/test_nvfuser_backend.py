@@ -89,6 +89,7 @@ def test_a_class_out_of_range_stops_at_an_assertion(reduction):
     for launch, wrong in itertools.product((region, warm), (10, -1)):
         with pytest.raises(RuntimeError, match="out of bounds"):
             launch(x, torch.tensor([3, wrong]).cuda())
+    assert region.shortcut(region, [x, valid], []) is not region  # it is still one fusion
 
 
 @pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])

@@ -30,8 +30,10 @@ class Splittable:
             if not isinstance(self._run, Kernel) or is_out_of_memory(error) or len(_stored(self._graph)) < 2:
                 raise
         with compiling("generating kernels"), plain_tensors():
-            self._run = _Halves(self._graph)
-        return self._run(*args)
+            halves = _Halves(self._graph)
+        results = halves(*args)  # if they fail too, as they do on a bad value, the region stays whole
+        self._run = halves
+        return results
 
     def shortcut(self, usual: Launch, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Launch:
         return self._run.shortcut(usual, tensors, sizes) if isinstance(self._run, Kernel) else usual
